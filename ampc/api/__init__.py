@@ -1,0 +1,1 @@
+"""What the package exports, assembled from the passes."""

@@ -1,0 +1,1 @@
+"""The working graph: loading, saving, types, queries, edits and a builder, on onnx-ir."""

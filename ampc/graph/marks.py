@@ -1,0 +1,46 @@
+"""Notes that passes leave for later passes, as keys of ``node.meta`` and ``model.meta``."""
+
+from __future__ import annotations
+
+import enum
+
+import onnx_ir as ir
+
+ROLE = "ampc.role"
+"""A ``Role``. Unmarked nodes are forward nodes."""
+
+ORIGINS = "ampc.origins"
+"""The model's own nodes that this one replaces or differentiates, whose settings it inherits."""
+
+KEEP_FP32 = "ampc.keep_fp32"
+"""Why the node must stay fp32 at every level."""
+
+SUMS_GRADIENTS = "ampc.sums_gradients"
+"""True on a node that adds up the gradients of one value."""
+
+AT_INFERENCE = "ampc.at_inference"
+"""What stands for the node's result when not training: an operand's index, or an input's name."""
+
+PARAMETERS = "ampc.parameters"
+"""In ``model.meta``: the names of the trained inputs. One that all nodes read in 16 bits is given
+that type by the cast pass. Until the step is finished, each holds its starting value."""
+
+ANY_TYPE_OUTPUTS = "ampc.any_type_outputs"
+"""In ``model.meta``: the names of outputs that may have whichever float type they come in."""
+
+
+class Role(enum.Enum):
+    FORWARD = "forward"
+    LOSS = "loss"
+    BACKWARD = "backward"
+    UPDATE = "update"
+
+
+def role(node: ir.Node) -> Role:
+    found: Role = node.meta.get(ROLE, Role.FORWARD)
+    return found
+
+
+def lineage(node: ir.Node) -> tuple[ir.Node, ...]:
+    """The node, and those it derives from."""
+    return (node, *node.meta.get(ORIGINS, ()))

@@ -1,0 +1,168 @@
+"""Brings any valid model into the one form that the other passes expect.
+
+Afterwards nodes are sorted, local functions are inlined, each value has a name of its own in the
+whole model, Constant nodes hold tensors, CastLike is Cast, and values have inferred types.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
+from ampc.graph.edit import forget_names, fresh_name, remove_node, set_attribute, value_like
+from ampc.graph.inference import infer_model
+from ampc.graph.query import describe, element_type, graphs, name_of, nodes, op_name, subgraphs
+from ampc.graph.query import values as all_values
+from ampc.graph.tensors import SMALL, detached
+from ampc.graph.verify import InvalidGraph, check_limits
+from ampc.support.errors import one_line
+
+_CONSTANT_FORMS = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+
+
+def normalize(model: ir.Model) -> None:
+    forget_names(model)
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports.setdefault("", model.opset_imports.pop("ai.onnx"))
+    model.opset_imports.setdefault("", 13)  # for casts, in a model of ai.onnx.ml ops alone
+    model.graph.name = model.graph.name or "main"
+    if model.ir_version < 4:  # where every initializer had to be listed, yet none could be fed
+        model.graph.inputs[:] = [v for v in model.graph.inputs if not v.is_initializer()]
+        model.ir_version = 4
+    for graph in list(graphs(model.graph))[1:]:
+        _copy_outer_outputs(model, graph)
+    if model.functions:
+        _inline_functions(model)
+    if not _is_sorted(model.graph, set()):
+        _sort(model.graph)
+    _make_names_unique(model)
+    casts = []
+    for node in nodes(model.graph):
+        if op_name(node) == "Constant":
+            _simplify_constant(node)
+        elif op_name(node) == "CastLike":
+            casts.append(node)
+    infer_model(model)
+    for node in casts:
+        if (dtype := element_type(node.inputs[1])) is not None:
+            node.op_type = "Cast"
+            node.resize_inputs(1)
+            set_attribute(node, "to", int(dtype))
+
+
+def lift_constant(node: ir.Node, graph: ir.Graph) -> None:
+    """Replace a Constant node, whose result is no graph output, with an initializer of ``graph``."""
+    old = node.outputs[0]
+    stored = value_like(old, name_of(old))
+    stored.const_value = detached(node.attributes["value"].as_tensor())
+    old.replace_all_uses_with(stored)
+    remove_node(node)
+    graph.register_initializer(stored)
+
+
+def _simplify_constant(node: ir.Node) -> None:
+    for form, dtype in _CONSTANT_FORMS.items():
+        if form in node.attributes:
+            array = np.array(node.attributes.pop(form).value, dtype)
+            set_attribute(node, "value", ir.Tensor(array))
+    is_large = "value" in node.attributes and node.attributes["value"].as_tensor().size > SMALL
+    if is_large and not node.outputs[0].is_graph_output():  # only initializers are streamed
+        assert node.graph is not None
+        lift_constant(node, node.graph)
+
+
+def _copy_outer_outputs(model: ir.Model, graph: ir.Graph) -> None:
+    """A subgraph that returns an outer value by name gets a node that produces it."""
+    for index, value in enumerate(graph.outputs):
+        if value.producer() is None and not value.is_graph_input() and not value.is_initializer():
+            outer = [v for v in all_values(model.graph) if v.name == value.name]
+            if outer:
+                copy = ir.node("Identity", outer[:1])
+                copy.outputs[0].name = fresh_name(model, f"{value.name}/returned")
+                graph.append(copy)
+                graph.outputs[index] = copy.outputs[0]
+
+
+def _inline_functions(model: ir.Model) -> None:
+    measured: dict[ir.OperatorIdentifier, tuple[int, int]] = {}
+
+    def measure(graph: ir.Graph, callers: tuple[ir.OperatorIdentifier, ...]) -> tuple[int, int]:
+        """Nodes and nesting once inlined, found without inlining."""
+        check_limits(0, len(callers))
+        count, depth = len(graph), 0
+        for node in graph:
+            parts = [(n, d + 1) for n, d in (measure(g, callers) for g in subgraphs(node))]
+            callee = node.op_identifier()
+            if callee in callers:
+                raise InvalidGraph(f"the local function {node.op_type!r} calls itself")
+            if callee in model.functions:
+                if callee not in measured:
+                    measured[callee] = measure(model.functions[callee].graph, (*callers, callee))
+                parts.append(measured[callee])
+            count += sum(part[0] for part in parts)
+            depth = max([depth, *(part[1] for part in parts)])
+        return count, depth
+
+    check_limits(*measure(model.graph, ()))
+    _sort(model.graph)
+    for function in model.functions.values():
+        _sort(function.graph)
+    domains = {function.domain for function in model.functions.values()}
+    try:
+        InlinePass()(model)
+    except Exception as error:
+        cause = one_line(error.__cause__ or error)
+        raise InvalidGraph(f"the model's local functions cannot be inlined: {cause}") from error
+    model.functions.clear()
+    for domain in domains - {"", *(node.domain for node in nodes(model.graph))}:
+        model.opset_imports.pop(domain, None)
+    forget_names(model)
+
+
+def _is_sorted(graph: ir.Graph, done: set[ir.Node]) -> bool:
+    for node in graph:
+        for value in node.inputs:
+            if value is not None and (source := value.producer()) and source not in done:
+                return False
+        if not all(_is_sorted(nested, done) for nested in subgraphs(node)):
+            return False
+        done.add(node)
+    return True
+
+
+def _sort(graph: ir.Graph) -> None:
+    try:
+        graph.sort()
+    except ValueError:
+        raise InvalidGraph(f"the graph has a cycle{_locate_cycle(graph)}") from None
+
+
+def _locate_cycle(graph: ir.Graph) -> str:
+    import graphlib
+
+    try:
+        graphlib.TopologicalSorter({n: n.predecessors() for n in nodes(graph)}).prepare()
+    except graphlib.CycleError as error:
+        return f" through the {describe(error.args[1][0])}"
+    return ""
+
+
+def _make_names_unique(model: ir.Model) -> None:
+    seen: set[str] = set()
+    for value in all_values(model.graph):  # the main graph comes first, and keeps its names
+        if not value.name or value.name in seen:
+            value.name = fresh_name(model, value.name or "value")
+        seen.add(name_of(value))
+    for graph in graphs(model.graph):
+        graph.name = graph.name or fresh_name(model, "graph")
+        seen = set()
+        for node in graph:
+            if not node.name or node.name in seen:
+                node.name = fresh_name(model, node.name or f"node_{node.op_type}")
+            seen.add(name_of(node))

@@ -1,0 +1,167 @@
+"""Writing a model, one tensor at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ampc.graph import wire
+from ampc.graph.load import HAD_EXTERNAL_DATA, SOURCES
+from ampc.graph.protos import proto_graphs, restore_maps, sparse_proto
+from ampc.graph.query import graphs
+from ampc.graph.tensors import SMALL, SparseTensor
+from ampc.support.files import PathLike, writing
+
+_EMBEDDED_LIMIT = 2**31 - 2**27  # protobuf's limit, less room for the graph itself
+_ALIGNMENT = 4096
+
+Filler = Callable[[onnx.TensorProto, Any, bool], None]
+"""Given an initializer without data, its tensor, and whether it is in the main graph."""
+
+
+def stored_bytes(model: ir.Model) -> int:
+    """The size of all weights and constants."""
+    total = 0
+    for graph in graphs(model.graph):
+        constants = (node.outputs[0] for node in graph if node.op_type == "Constant")
+        for value in (*graph.initializers.values(), *constants):
+            tensor = value.const_value
+            if isinstance(tensor, SparseTensor):
+                total += tensor.values.nbytes + tensor.indices.nbytes
+            elif tensor is not None and tensor.dtype != ir.DataType.STRING:
+                total += tensor.nbytes
+    return total
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """The model with all its weights, in memory."""
+    return serialize(model, lambda proto, tensor, _: _embed(proto, tensor))
+
+
+def to_skeleton(model: ir.Model) -> onnx.ModelProto:
+    """The model without the data of its large initializers."""
+    return serialize(model, lambda *_: None)
+
+
+def serialize(model: ir.Model, fill: Filler) -> onnx.ModelProto:
+    """The model as a proto, in which ``fill`` decides what becomes of each large initializer."""
+    all_graphs = list(graphs(model.graph))
+    held = {
+        value: tensor
+        for graph in all_graphs
+        for value in graph.initializers.values()
+        if (tensor := value.const_value) is not None
+        and tensor.dtype != ir.DataType.STRING
+        and (tensor.size > SMALL or isinstance(tensor, SparseTensor))
+    }
+    try:
+        for value, tensor in held.items():
+            header = onnx.TensorProto(data_type=tensor.dtype, dims=tensor.shape.numpy())
+            if tensor.doc_string:
+                header.doc_string = tensor.doc_string
+            value.const_value = ir.serde.TensorProtoTensor(header)
+            value.const_value.metadata_props.update(tensor.metadata_props)
+        proto = ir.serde.serialize_model(model)
+    finally:
+        for value, tensor in held.items():
+            value.const_value = tensor
+    for graph, (target, depth) in zip(all_graphs, proto_graphs(proto.graph), strict=True):
+        restore_maps(target)
+        sparse = set()
+        for initializer in target.initializer:
+            found = held.get(graph.initializers[initializer.name])
+            if isinstance(found, SparseTensor):
+                target.sparse_initializer.append(sparse_proto(found, initializer.name))
+                sparse.add(initializer.name)
+            elif found is not None:
+                fill(initializer, found, depth == 0)
+        if sparse:
+            _drop(target.initializer, sparse)
+            _drop(target.value_info, sparse)
+    return proto
+
+
+def output_files(model: ir.Model, path: PathLike) -> list[Path]:
+    """The files that saving writes: external data, if any, and then the model."""
+    target = Path(path)
+    if model.meta.get(HAD_EXTERNAL_DATA) or stored_bytes(model) > _EMBEDDED_LIMIT:
+        tensors = (v.const_value for g in graphs(model.graph) for v in g.initializers.values())
+        if any(tensor is not None and tensor.size > SMALL for tensor in tensors):
+            return [target.with_name(target.name + ".data"), target]
+    return [target]
+
+
+def save_model(model: ir.Model, path: PathLike) -> None:
+    """Write ``path``, with ``path.data`` if the model came with external data or needs it."""
+    files = output_files(model, path)
+    with writing(*files, inputs=model.meta.get(SOURCES, ())) as streams:
+        write_model(model, files, streams)
+
+
+def write_model(model: ir.Model, files: list[Path], streams: list[BinaryIO]) -> None:
+    """Fill the streams that were opened for ``output_files``."""
+    if len(files) == 1:
+        _write_embedded(model, streams[0])
+        return
+    data = streams[0]
+
+    def externalize(proto: onnx.TensorProto, tensor: Any, _: bool) -> None:
+        data.write(bytes(-data.tell() % _ALIGNMENT))
+        place = {"location": files[0].name, "offset": data.tell(), "length": tensor.nbytes}
+        proto.data_location = onnx.TensorProto.EXTERNAL
+        for key, value in place.items():
+            proto.external_data.add(key=key, value=str(value))
+        data.write(_raw(tensor))
+
+    streams[1].write(serialize(model, externalize).SerializeToString())
+
+
+def _write_embedded(model: ir.Model, stream: BinaryIO) -> None:
+    streamed: dict[str, Any] = {}
+
+    def defer(proto: onnx.TensorProto, tensor: Any, in_main_graph: bool) -> None:
+        if in_main_graph:
+            streamed[proto.name] = tensor
+        else:
+            _embed(proto, tensor)
+
+    proto = serialize(model, defer)
+    initializers = []
+    for initializer in proto.graph.initializer:
+        head, tensor = initializer.SerializeToString(), streamed.get(initializer.name)
+        length = 0 if tensor is None else tensor.nbytes
+        if tensor is not None:
+            head += wire.field_header(wire.TENSOR_RAW_DATA, length)
+        head = wire.field_header(wire.GRAPH_INITIALIZER, len(head) + length) + head
+        initializers.append((head, tensor, length))
+    proto.graph.ClearField("initializer")
+    graph = proto.graph.SerializeToString()
+    proto.ClearField("graph")
+    total = len(graph) + sum(len(head) + length for head, _, length in initializers)
+    # The graph goes last, so that a file cut short anywhere fails to parse.
+    stream.write(proto.SerializeToString() + wire.field_header(wire.MODEL_GRAPH, total) + graph)
+    for head, tensor, _ in initializers:
+        stream.write(head)
+        if tensor is not None:
+            stream.write(_raw(tensor))
+
+
+def _raw(tensor: Any) -> Any:
+    if tensor.dtype.bitwidth < 8:
+        return tensor.tobytes()
+    return np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
+
+
+def _embed(proto: onnx.TensorProto, tensor: Any) -> None:
+    proto.raw_data = tensor.tobytes()
+
+
+def _drop(entries: Any, names: set[str]) -> None:
+    for index in reversed(range(len(entries))):
+        if entries[index].name in names:
+            del entries[index]

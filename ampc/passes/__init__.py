@@ -1,0 +1,1 @@
+"""The pass manager, and one thin, named pass per file."""

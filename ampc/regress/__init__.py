@@ -1,0 +1,1 @@
+"""Holding a set of models to recorded baselines."""

@@ -1,0 +1,1 @@
+"""Views of what ampc did: text, JSON and HTML."""
