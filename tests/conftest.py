@@ -1,0 +1,99 @@
+"""Fixtures and rules for all tests.
+
+cli("convert", model, "-o", out)    runs ampc in this process: .status, .stdout, .stderr, .json
+null_device                         the real CUDA provider without a GPU (null_device/worker.py):
+    .plan(path, feeds)              launches, traffic_mb, casts, cpu_float_ops, low_heavy, ops...
+    .loads(path)                    True, or raises with the provider's words; .load_error(path)
+    .call(function, *args)          runs a module-level function there, and returns its result
+    .environment                    for a subprocess of one's own
+@pytest.mark.gpu                    runs only where a real CUDA device exists
+from tests.helpers import ...       parse, relative_error, case_names, and the data folders CASES,
+                                    GOLDEN and TRAINING_GRAPHS
+from tests.null_device import counters      launches and copies so far, inside .call
+
+With AMPC_REQUIRE_ALL=1, as in CI, a test that skips for any reason but a missing GPU fails.
+"""
+
+import ctypes
+import functools
+import json
+import os
+from typing import NamedTuple
+
+import pytest
+
+from tests.null_device import NullDevice, Unavailable
+
+NO_GPU = "needs a real CUDA device"
+
+
+class Outcome(NamedTuple):
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch):
+    from ampc.cli import main
+
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+
+    def run(*arguments):
+        capfd.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return Outcome(status, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def null_device():
+    try:
+        device = NullDevice()
+    except Unavailable as error:
+        pytest.skip(f"cannot build the null device: {error}")
+    with device:
+        yield device
+
+
+@functools.cache
+def has_real_gpu():
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    if hasattr(driver, "null_launches"):
+        return False
+    from ampc.runtime.session import resolve_device
+
+    return resolve_device("auto") == "cuda"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_real_gpu():
+        pytest.skip(NO_GPU)
+
+
+def forbid_skip(report):
+    is_skip = report.skipped and not hasattr(report, "wasxfail")
+    if is_skip and os.environ.get("AMPC_REQUIRE_ALL") == "1":
+        reason = report.longrepr[2]
+        if not reason.endswith(NO_GPU):
+            report.outcome, report.longrepr = "failed", f"AMPC_REQUIRE_ALL=1 forbids: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return forbid_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return forbid_skip((yield))
