@@ -1,0 +1,1 @@
+"""Sample models, the demo and the corpus builder. They are not part of the installed package."""
