@@ -1,0 +1,1 @@
+"""Losses, loss scaling, clipping, optimizers, and the step format."""

@@ -1,0 +1,207 @@
+"""The ``ampc.step`` metadata of a step, typed. docs/step-format.md describes the same keys.
+
+An *input* is a state input of the step, an *output* one of its outputs, and a *tensor* any value
+in its main graph.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import math
+import types
+import typing
+from dataclasses import dataclass, field
+from typing import Any
+
+from ampc.graph.tensors import Array
+from ampc.support.config import as_table, check_format, parse_json
+from ampc.support.errors import AmpcError
+
+FORMAT = 1
+METADATA_KEY = "ampc.step"
+
+STEP_COUNT = "step"
+"""int64: the updates applied so far. A skipped step does not count."""
+GOOD_STEPS = "good_steps"
+"""int32: finite steps in a row since the scale last grew. Only with a dynamic scale."""
+BAD_STEPS = "bad_steps"
+"""int32: overflows in a row. Only if it takes more than one to shrink the scale."""
+STOP_UPDATE = "stop_update"
+"""bool: while true, the scale and its counters stay as they are. Only with a dynamic scale."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """Where one parameter's elements begin in a flattened tensor."""
+
+    tensor: str
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Parameter:
+    state: str
+    """The input that holds it: the fp32 one, unless there are no master weights."""
+    offset: int
+    shape: tuple[int, ...]
+    low: Span | None = None
+    """The input that holds its 16-bit copy, which must equal the master rounded (O2 only)."""
+    slots: dict[str, Span] = field(default_factory=dict)
+    """The fp32 inputs that hold its ``velocity``, or its ``moment1`` and ``moment2``."""
+    gradient: Span | None = None
+    """The tensor that holds its unscaled fp32 gradient, before clipping and decay."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def span(self) -> Span:
+        return Span(self.state, self.offset)
+
+    def view(self, array: Array, span: Span | None = None) -> Array:
+        """This parameter's part of ``array``, which is its state or the tensor of ``span``."""
+        start = (span or self.span).offset
+        return array.reshape(-1)[start : start + self.size].reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """The tensors that the first half of a step hands to the second. All are fp32.
+
+    Averaging them over micro-batches or ranks gives the step of the joined batch.
+    """
+
+    gradients: tuple[str, ...] = ()
+    """The gradient buckets, still multiplied by the loss scale."""
+    statistics: tuple[str, ...] = ()
+    """What the running statistics become, unless the step is skipped."""
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return self.gradients + self.statistics
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A loss that ampc built or recognized, so that evaluation can compute it too."""
+
+    kind: str
+    """``cross_entropy``, ``mse``, ``l1`` or ``bce_with_logits``."""
+    prediction: str
+    """A tensor of the step, perhaps in 16 bits, and a value of the forward model."""
+    labels: str
+    """A data input."""
+    ignore_index: int | None = None
+    label_smoothing: float = 0.0
+    classes: int | None = None
+    """For cross-entropy over a known number of classes: labels lie below this."""
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A large weight that is not trained, and that the stored forward model leaves out."""
+
+    tensor: str | None
+    """The step's initializer that holds it, perhaps rounded. None if the step has none."""
+    digest: str
+    """Of the original's type, shape and bytes."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    state: dict[str, str]
+    """Each state input, and the output that holds its next value."""
+    loss: str
+    """An output: the unscaled fp32 loss. The scaled loss is this times the ``loss_scale`` fed."""
+    found_inf: str | None = None
+    """An output: true if a gradient was not finite, so that the step was skipped."""
+    loss_scale: str | None = None
+    """An fp32 input. None means a fixed scale of 1."""
+    learning_rate: str | None = None
+    """An fp32 input that the step passes through. None if the model brought its own update."""
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+    """By their names in the model."""
+    fingerprint: str = ""
+    """Of the graph and its starting state. The state file's metadata has it under the same key."""
+
+    dtype: str = "float16"
+    level: str = "O1"
+    master_grad: bool = False
+    optimizer: str | None = None
+    """``sgd``, ``momentum``, ``adam`` or ``adamw``. None if the model brought its own update."""
+    schedule: dict[str, Any] | None = None
+    """A built-in learning-rate schedule, as ``schedules.to_table`` gives it."""
+    counters: dict[str, str] = field(default_factory=dict)
+    """Scalar inputs by role: ``step``, ``good_steps``, ``bad_steps`` and ``stop_update``."""
+    statistics: dict[str, str] = field(default_factory=dict)
+    """The model's other state, such as running statistics: its name in the model to its input."""
+    exchange: Exchange = Exchange()
+    denominator: str | None = None
+    """A scalar fp32 tensor, such as the count of labels not ignored, by which the loss was
+    divided. It is the batch's weight in an average. If None, the batch size is."""
+    objective: Objective | None = None
+    model_id: str = ""
+    """Of the forward graph, its frozen weights, and the names and shapes of what is trained."""
+    source: str | None = None
+    """The name, without a folder, of the file that the step was compiled from."""
+    frozen: dict[str, Frozen] = field(default_factory=dict)
+    """By their names in the forward model."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": FORMAT, **dataclasses.asdict(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str, where: str) -> Manifest:
+        """Keys that this release does not know are passed over: more may be added to a format."""
+        table = parse_json(text, where)
+        check_format(table, FORMAT, where)
+        manifest: Manifest = _read(cls, table, where)
+        return manifest
+
+    def held(self) -> list[tuple[Parameter, Span]]:
+        """Every place in the state that belongs to a parameter."""
+        return [
+            (parameter, span)
+            for parameter in self.parameters.values()
+            for span in (parameter.span, parameter.low, *parameter.slots.values())
+            if span is not None
+        ]
+
+    def inner_tensors(self) -> list[str]:
+        """The tensors named here that need not be inputs or outputs."""
+        gradients = (p.gradient.tensor for p in self.parameters.values() if p.gradient)
+        prediction = self.objective.prediction if self.objective else None
+        names = (*self.exchange.tensors, *gradients, self.denominator, prediction)
+        return [name for name in dict.fromkeys(names) if name is not None]
+
+
+def _read(kind: Any, data: Any, where: str) -> Any:
+    """JSON data as the annotated type ``kind``."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is types.UnionType:
+        return None if data is None else _read(arguments[0], data, where)
+    if origin is dict:
+        items = as_table(data, where).items()
+        return {key: _read(arguments[1], item, f"{where}, {key!r}") for key, item in items}
+    if origin is tuple and isinstance(data, list):
+        return tuple(_read(arguments[0], item, where) for item in data)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        table, hints = as_table(data, where), _hints(kind)
+        for item in dataclasses.fields(kind):
+            is_required = item.default is item.default_factory is dataclasses.MISSING
+            if is_required and item.name not in table:
+                raise AmpcError(f"{where} lacks the key {item.name!r}")
+        known = (key for key in table if key in hints)
+        return kind(**{key: _read(hints[key], table[key], f"{where}, {key!r}") for key in known})
+    if kind is Any or type(data) is kind or (kind is float and type(data) is int):
+        return data
+    raise AmpcError(f"{where} cannot be {data!r}")
+
+
+_hints = functools.cache(typing.get_type_hints)
