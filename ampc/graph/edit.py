@@ -88,6 +88,15 @@ def replace_value(model: ir.Model, old: ir.Value, new: ir.Value) -> None:
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
+def take_over(model: ir.Model, old: ir.Value, new: ir.Value) -> None:
+    """Replace a node's result with a newly built one, which gets its name."""
+    is_output = old.is_graph_output()
+    replace_value(model, old, new)
+    if not is_output:
+        new.shape = old.shape if new.shape is None else new.shape
+        hand_over_name(model, old, new, "/replaced")
+
+
 def remove_node(node: ir.Node) -> None:
     """Take a node out, so that it no longer counts as a reader of anything."""
     for member in (node, *(inner for graph in subgraphs(node) for inner in nodes(graph))):

@@ -21,6 +21,9 @@ SUMS_GRADIENTS = "ampc.sums_gradients"
 AT_INFERENCE = "ampc.at_inference"
 """What stands for the node's result when not training: an operand's index, or an input's name."""
 
+FILLS_MASK = "ampc.fills_mask"
+"""True on a Where that fills masked scores with the 16-bit type's lowest number, on purpose."""
+
 PARAMETERS = "ampc.parameters"
 """In ``model.meta``: the names of the trained inputs. One that all nodes read in 16 bits is given
 that type by the cast pass. Until the step is finished, each holds its starting value."""

@@ -135,6 +135,18 @@ def ancestors(
     return found
 
 
+def is_self_contained(members: list[ir.Node]) -> bool:
+    """Whether the nodes share a scope, and nothing else sees any result but the last one's."""
+    inside = set(members)
+    return all(
+        node.graph is members[-1].graph
+        and not value.is_graph_output()
+        and inside.issuperset(value.consumers())
+        for node in members[:-1]
+        for value in node.outputs
+    )
+
+
 def is_float_cast(node: ir.Node) -> bool:
     return (
         op_name(node) == "Cast"

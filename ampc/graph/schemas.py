@@ -67,6 +67,11 @@ def signature(domain: str, op_type: str, opset: int) -> Signature | None:
     return Signature(entry["since"], tuple(entry["inputs"]), tuple(entry["outputs"]), allowed)
 
 
+def runtime_op_names() -> list[str]:
+    """The ops that ONNX Runtime adds to the standard."""
+    return list(_runtime_ops())
+
+
 @functools.cache
 def _runtime_ops() -> dict[str, Any]:
     text = resources.files(__package__).joinpath("runtime_ops.json").read_text(encoding="utf-8")

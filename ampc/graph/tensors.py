@@ -26,6 +26,8 @@ LOW_TYPES = {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
 LOW = frozenset(LOW_TYPES.values())
 FLOATS = LOW | {FLOAT, ir.DataType.DOUBLE}
 
+_BOUNDS = "ampc.bounds"
+
 SMALL = 1024
 """Tensors of up to this many elements are kept in memory and stored inline."""
 
@@ -65,6 +67,22 @@ def scalar_constant(value: ir.Value | None) -> float | None:
     if array is None or array.size != 1 or array.dtype.kind in "OSUc":
         return None
     return float(array.reshape(-1)[0])
+
+
+def finite_bounds(value: ir.Value) -> tuple[float, float]:
+    """The least and the greatest finite number in a stored float tensor, counting zero in."""
+    tensor = value.const_value
+    assert tensor is not None
+    known = value.meta.get(_BOUNDS)
+    if known is None or known[0] is not tensor:
+        array = tensor.values if isinstance(tensor, SparseTensor) else tensor.numpy()
+        bounds = (float(array.min(initial=0)), float(array.max(initial=0)))
+        if not np.isfinite(bounds).all():
+            array = array[np.isfinite(array)]
+            bounds = (float(array.min(initial=0)), float(array.max(initial=0)))
+        known = value.meta[_BOUNDS] = (tensor, bounds)
+    found: tuple[float, float] = known[1]
+    return found
 
 
 class DerivedTensor(ir.LazyTensor):

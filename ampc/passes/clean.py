@@ -1,0 +1,13 @@
+from __future__ import annotations
+
+from ampc.graph.edit import prune
+from ampc.passes.context import Context
+from ampc.passes.registry import register
+from ampc.rewrites.casts import remove_redundant_casts
+
+
+@register("clean")
+def run(context: Context) -> None:
+    """Remove casts that change nothing, and whatever no output depends on."""
+    remove_redundant_casts(context.model)
+    prune(context.model.graph)

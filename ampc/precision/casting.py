@@ -1,0 +1,83 @@
+"""Carries out a plan: the only code that changes a type."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from ampc.graph import marks, ops
+from ampc.graph.control_flow import Read
+from ampc.graph.edit import fresh_name, hand_over_name, set_attribute, set_element_type
+from ampc.graph.query import attribute, name_of
+from ampc.graph.schemas import onnx_schema
+from ampc.graph.tensors import FLOAT, SMALL, dtype_name, is_readable, retyped
+from ampc.precision.plan import Plan
+from ampc.precision.sites import Site
+
+
+def apply_plan(plan: Plan) -> None:
+    layout = plan.layout
+    model, dtype = layout.model, layout.dtype
+    for site in filter(plan.is_low, layout.sites):
+        for value in site.writes:
+            set_element_type(value, dtype)
+        _retype_attributes(model, site, dtype)
+    for value in filter(layout.enters_low, model.graph.inputs):
+        _store_as(value, dtype)
+    for value, reads in layout.reads.items():
+        wanted = [(r, plan.is_low(end) if isinstance(end, Site) else end) for r, end in reads]
+        is_free = is_readable(value) or layout.is_parameter(value)
+        if is_free and all(low for _, low in wanted):
+            _store_as(value, dtype)
+        is_low = value.dtype == dtype
+        if others := [read for read, low in wanted if low != is_low]:
+            _supply(model, value, FLOAT if is_low else dtype, others)
+
+
+def _retype_attributes(model: ir.Model, site: Site, dtype: ir.DataType) -> None:
+    node = site.node
+    if site.op == "ConstantOfShape":
+        fill = attribute(node, "value", ir.Tensor(np.zeros(1, np.float32)))
+        node.attributes["value"] = ir.AttrTensor("value", retyped(fill, dtype))
+    elif site.writes and (not site.reads or node.attributes):
+        schema = onnx_schema(node.domain, node.op_type, model.opset_imports[node.domain])
+        for name in ops.TYPE_ATTRIBUTES:
+            is_default = not site.reads and schema is not None and name in schema.attributes
+            if is_default or attribute(node, name) == FLOAT:
+                set_attribute(node, name, int(dtype))
+
+
+def _store_as(value: ir.Value, dtype: ir.DataType) -> None:
+    set_element_type(value, dtype)
+    if value.const_value is not None:
+        value.const_value = retyped(value.const_value, dtype)
+        if (constant := value.producer()) is not None:
+            constant.attributes["value"] = ir.AttrTensor("value", value.const_value)
+
+
+def _supply(model: ir.Model, value: ir.Value, dtype: ir.DataType, reads: list[Read]) -> None:
+    """Give ``reads`` one copy of ``value`` in ``dtype``, made in the scope that defines it."""
+    graph, producer, tensor = value.graph, value.producer(), value.const_value
+    assert graph is not None
+    stem = name_of(value)
+    copy = ir.val("", dtype, value.shape)
+    if any(read.owner is model.graph for read in reads):
+        hand_over_name(model, value, copy, f"/{dtype_name(value.dtype or FLOAT)}")
+    else:
+        copy.name = fresh_name(model, f"{stem}/{dtype_name(dtype)}")
+    if tensor is not None and is_readable(value) and tensor.size <= SMALL:
+        # A large weight is stored once instead; the runtime folds its Cast when it loads the model.
+        copy.const_value = retyped(tensor, dtype)
+        graph.register_initializer(copy)
+    else:
+        name = fresh_name(model, f"{stem}/Cast")
+        cast = ir.node("Cast", [value], {"to": int(dtype)}, outputs=[copy], name=name)
+        if producer is not None:
+            cast.meta[marks.ROLE] = marks.role(producer)
+            producer.append(cast)
+        elif (first := next(iter(graph), None)) is not None:
+            first.prepend(cast)
+        else:
+            graph.append(cast)
+    for read in reads:
+        read.redirect(copy)

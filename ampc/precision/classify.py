@@ -1,0 +1,134 @@
+"""Settles what can be settled site by site: kernels, then the user, safety rules, and the lists."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from ampc.graph import marks
+from ampc.graph.marks import Role
+from ampc.graph.tensors import dtype_name
+from ampc.precision.choices import Choices
+from ampc.precision.op_lists import OpLists, default_lists
+from ampc.precision.plan import Classification, Decision, Groups
+from ampc.precision.ranges import Ranges
+from ampc.precision.record import read_record
+from ampc.precision.rules import RULES, Scene
+from ampc.precision.sites import Layout, Site
+from ampc.support.errors import listing
+
+
+def classify(
+    layout: Layout,
+    level: str,
+    op_lists: OpLists,
+    ranges: Ranges | None,
+    warn: Callable[[str], None],
+) -> Classification:
+    choices = Choices(layout, op_lists)
+    if level == "O0":
+        return Classification(
+            layout, [Decision(False, "level", "O0 lowers nothing")] * len(layout.sites), []
+        )
+    lists = default_lists(dtype_name(layout.dtype))
+    unsafe = _apply_rules(Scene(layout, ranges))
+    record = read_record(layout.model)
+    is_repeat = record and (record.dtype, record.level) == (dtype_name(layout.dtype), level)
+    earlier = record.kept if record and is_repeat else {}
+    overridden: dict[str, list[Site]] = {}
+
+    def decide(site: Site) -> Decision | None:
+        if site.obstacle:
+            return Decision(False, *site.obstacle)
+        if why := _requirement(site.node):
+            return Decision(False, "training", why)
+        if why := choices.objection(site):
+            return Decision(False, "user", why)
+        moved = choices.moved_to(site)
+        if moved == "low":
+            if site in unsafe:
+                overridden.setdefault(unsafe[site].cause, []).append(site)
+            return Decision(True, "user", f"{site.op} was moved to the low list")
+        if earlier and site.key in earlier:
+            return earlier[site.key]
+        member_of = moved or lists.get(site.op)
+        if member_of == "fp32" and choices.frees(site):
+            member_of = "gray"
+        return unsafe.get(site) or _by_list(site.op, member_of, level)
+
+    decisions = [decide(site) for site in layout.sites]
+    for cause, sites in overridden.items():
+        names = listing(site.node.name or "" for site in sites)
+        why = unsafe[sites[0]].detail
+        warn(f"the low list overrides the safety rule {cause!r} for {names} ({why})")
+    return Classification(layout, decisions, _tie_sequences(layout, decisions))
+
+
+def _by_list(op: str, member_of: str | None, level: str) -> Decision | None:
+    if member_of is None:
+        return Decision(False, "unknown", f"{op} is on no op list")
+    if member_of == "low":
+        return Decision(True, "list", f"{op} is on the low list")
+    if level == "OD":
+        return Decision(False, "level", "OD lowers only the low list")
+    if member_of == "fp32" and level == "O1":
+        return Decision(False, "list", f"{op} is on the fp32 list")
+    return None
+
+
+def _requirement(node: ir.Node) -> str | None:
+    """Why a node of a training step is fp32 whatever the settings."""
+    if not node.meta:
+        return None
+    role = marks.role(node)
+    if role in (Role.LOSS, Role.UPDATE):
+        return f"it is part of the {role.value}"
+    if role == Role.BACKWARD and any(marks.role(o) == Role.LOSS for o in marks.lineage(node)):
+        return "it differentiates the loss"
+    reason: str | None = node.meta.get(marks.KEEP_FP32)
+    return reason
+
+
+def _apply_rules(scene: Scene) -> dict[Site, Decision]:
+    layout = scene.layout
+    unsafe: dict[Site, Decision] = {}
+    for name, rule in RULES.items():
+        for subject, why in rule(scene):
+            if isinstance(subject, ir.Value):
+                ends = [layout.writer.get(subject), *layout.readers.get(subject, ())]
+                sites = [site for site in ends if site is not None]
+            else:
+                sites = [subject] if isinstance(subject, Site) else layout.of_node.get(subject, [])
+            for site in sites:
+                unsafe.setdefault(site, Decision(False, name, why))
+    by_name = {site.node.name: found for site, found in unsafe.items() if not site.carried}
+    for site in layout.sites if by_name else ():
+        if site not in unsafe and marks.role(site.node) == Role.BACKWARD:
+            for origin in marks.lineage(site.node)[1:]:
+                if found := by_name.get(origin.name):
+                    unsafe[site] = found._replace(detail=f"in its forward node, {found.detail}")
+                    break
+    return unsafe
+
+
+def _tie_sequences(layout: Layout, decisions: list[Decision | None]) -> list[list[Site]]:
+    """Give all the sites around a sequence one decision, in which fp32 wins."""
+    found = list(layout.sequence_ties())
+    groups = Groups(len(decisions), (sites for sites, _ in found))
+    members: dict[int, dict[Site, None]] = {}
+    for sites, _ in found:
+        for site in sites:
+            members.setdefault(groups.leader(site.index), {})[site] = None
+    fixed = {groups.leader(sites[0].index) for sites, is_fixed in found if sites and is_fixed}
+    for leader, group in members.items():
+        settled = [d for site in group if (d := decisions[site.index]) is not None]
+        kept = leader in fixed or any(not decision.low for decision in settled)
+        for site in group if kept or settled else ():
+            own = decisions[site.index]
+            if own is None or own.low == kept:
+                kind = "fp32" if kept else "16-bit"
+                decisions[site.index] = Decision(
+                    not kept, "tie", f"it shares a sequence that is {kind}"
+                )
+    return [list(group) for group in members.values()]

@@ -1,0 +1,79 @@
+"""What a placement costs on a GPU, in bytes of memory traffic."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+
+import onnx_ir as ir
+
+from ampc.graph import ops
+from ampc.graph.dims import Dims, dims_of
+from ampc.graph.query import operands
+from ampc.graph.tensors import is_readable
+from ampc.precision.cut import End, Term, When
+from ampc.precision.sites import Layout, Site
+
+LAUNCH = 2**20
+"""A kernel launch takes about as long as moving this many bytes."""
+
+_SAVED = 2  # bytes per element that 16 bits save
+_CAST = 6  # a cast reads one width and writes the other
+_STORED = 8  # a weight left in fp32 costs file size and GPU memory, not only traffic
+_SYMBOL = 32  # stands for each size that is known only at run time
+_UNKNOWN = 2**16
+
+
+def cost_terms(layout: Layout, level: str, variable: Callable[[Site], int]) -> Iterator[Term]:
+    folded: set[ir.Value] = set()  # the runtime computes these once, when it loads the model
+    for site in layout.sites:
+        sources = operands(site.node)
+        is_plain = bool(sources) and len(layout.of_node[site.node]) == 1 and not site.carried
+        if is_plain and all(is_readable(value) or value in folded for value in sources):
+            folded.update(site.writes)
+        elif traffic := _traffic(site):
+            yield Term(When.ANY_FP32, (variable(site),), _SAVED * traffic)
+    for value, reads in layout.reads.items():
+        ends: list[End] = [
+            variable(end) if isinstance(end, Site) else _fixed(end) for _, end in reads
+        ]
+        size = elements(value)
+        if is_readable(value):
+            yield Term(When.ANY_FP32, tuple(ends), _STORED * size)
+            continue
+        if layout.is_parameter(value):
+            # Parameters are cast all together: before each step, or at O2 after each update.
+            is_o2 = level == "O2"
+            yield Term(When.ANY_FP32 if is_o2 else When.ANY_LOW, tuple(ends), _CAST * size)
+        elif (writer := layout.writer.get(value)) is not None:
+            ends.append(variable(writer))
+        else:
+            ends.append(_fixed(layout.enters_low(value)))
+        yield Term(When.MIXED, tuple(ends), 1 if value in folded else LAUNCH + _CAST * size)
+
+
+def _fixed(low: bool) -> End:
+    return "low" if low else "fp32"
+
+
+def _traffic(site: Site) -> int:
+    if site.op in ops.VIEWS:
+        return 0
+    written = sum(map(elements, site.writes))
+    return written + (
+        written if site.op in ops.PICKS else sum(elements(r.value()) for r in site.reads)
+    )
+
+
+def elements(value: ir.Value | None) -> int:
+    """An estimate, where sizes are dynamic."""
+    return _elements(dims_of(value))
+
+
+@functools.lru_cache(maxsize=4096)
+def _elements(dims: Dims | None) -> int:
+    if dims is None:
+        return _UNKNOWN
+    factors = [factor for dim in dims for factor in str(dim).split("*")]
+    return math.prod(int(factor) if factor.isdecimal() else _SYMBOL for factor in factors)

@@ -1,0 +1,82 @@
+"""Deciding the sites that classification leaves open."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from ampc.graph.tensors import is_readable
+from ampc.precision.costs import cost_terms
+from ampc.precision.cut import cheapest
+from ampc.precision.fusions import fused_groups
+from ampc.precision.plan import Classification, Decision, Groups, Plan
+from ampc.precision.sites import Layout, Site
+
+_DETAILS = {
+    "optimal": ("16 bits cost least here", "lowering it would cost more in casts than it saves"),
+    "follow": ("it follows a 16-bit producer", "a producer is fp32, or none is 16-bit"),
+    "promote": ("all its inputs are 16-bit", "an input is fp32"),
+}
+
+
+def place(found: Classification, placement: str, level: str) -> Plan:
+    layout = found.layout
+    groups = Groups(len(layout.sites), found.ties)
+    settled = {i: decision.low for i, decision in enumerate(found.decisions) if decision}
+    if len(settled) < len(layout.sites):
+        _tie_fusions(layout, groups, settled, everything=placement == "optimal")
+        if placement == "optimal":
+            terms = cost_terms(layout, level, lambda site: groups.leader(site.index))
+            settled |= cheapest(terms, settled)
+        else:
+            _propagate(layout, groups, settled, placement, level)
+    lowered, kept = (
+        Decision(low, "placement", _DETAILS[placement][not low]) for low in (True, False)
+    )
+    decisions = [
+        decision or (lowered if settled.get(groups.leader(index)) else kept)
+        for index, decision in enumerate(found.decisions)
+    ]
+    return Plan(layout, decisions, placement)
+
+
+def _tie_fusions(
+    layout: Layout, groups: Groups, settled: dict[int, bool], everything: bool
+) -> None:
+    """Join each pattern that the provider fuses, unless its members are already at odds."""
+    for sites in fused_groups(layout, pairs=everything):
+        leaders = {groups.leader(site.index) for site in sites}
+        kinds = {settled[leader] for leader in leaders if leader in settled}
+        if len(kinds) <= 1:
+            for leader in leaders:
+                groups.merge(min(leaders), leader)
+            settled.update((min(leaders), kind) for kind in kinds)
+
+
+def _propagate(
+    layout: Layout, groups: Groups, settled: dict[int, bool], placement: str, level: str
+) -> None:
+    def votes(site: Site) -> Iterator[bool]:
+        for value in (read.value() for read in site.reads):
+            if (writer := layout.writer.get(value)) is not None:
+                if (leader := groups.leader(writer.index)) in settled:  # not yet, around a loop
+                    yield settled[leader]
+            elif _is_weight(layout, value):
+                if level == "O2" or placement == "promote":
+                    yield level == "O2"
+            elif layout.enters_low(value):
+                yield True
+            elif not is_readable(value) and (placement == "promote" or value.producer()):
+                yield False
+
+    for site in layout.sites:
+        if (leader := groups.leader(site.index)) not in settled:
+            cast = list(votes(site))
+            settled[leader] = bool(cast) and all(cast)
+
+
+def _is_weight(layout: Layout, value: ir.Value) -> bool:
+    """A constant of one number is no weight: it takes the type of what it is combined with."""
+    tensor = value.const_value
+    return layout.is_parameter(value) or (is_readable(value) and bool(tensor and tensor.size > 1))

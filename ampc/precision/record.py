@@ -1,0 +1,62 @@
+"""Why nodes stayed fp32, kept in a lowered model's metadata.
+
+``ampc explain`` reads it, and so does a second conversion, which would otherwise lower what the
+first one had to measure to keep.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ampc.graph.tensors import dtype_name
+from ampc.precision.plan import Decision, Plan
+from ampc.support.config import check_format, parse_json
+from ampc.support.errors import AmpcError
+
+KEY = "ampc.precision"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    dtype: str
+    level: str
+    target: str
+    kept: dict[str, Decision]
+    """By ``Site.key``."""
+
+
+def write_record(plan: Plan, level: str) -> None:
+    layout = plan.layout
+    reasons: dict[Decision, list[str]] = {}
+    for site, decision in zip(layout.sites, plan.decisions, strict=True):
+        if not decision.low and decision.cause != "cast":
+            reasons.setdefault(decision, []).append(site.key)
+    record = {
+        "format": FORMAT,
+        "dtype": dtype_name(layout.dtype),
+        "level": level,
+        "target": layout.target.name,
+        "fp32": [{"cause": d.cause, "detail": d.detail, "results": k} for d, k in reasons.items()],
+    }
+    layout.model.metadata_props[KEY] = json.dumps(record, separators=(",", ":"))
+
+
+def read_record(model: ir.Model) -> Record | None:
+    if KEY not in model.metadata_props:
+        return None
+    where = f"the model's {KEY} metadata"
+    record = parse_json(model.metadata_props[KEY], where)
+    check_format(record, FORMAT, where)
+    try:
+        kept = {
+            key: Decision(False, str(entry["cause"]), str(entry["detail"]))
+            for entry in record["fp32"]
+            for key in entry["results"]
+        }
+        return Record(record["dtype"], record["level"], record["target"], kept)
+    except (KeyError, TypeError):
+        raise AmpcError(f"{where} is damaged; remove that key") from None

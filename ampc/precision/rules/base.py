@@ -1,0 +1,92 @@
+"""What a rule is given, and the walks that several rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ampc.graph import marks
+from ampc.graph.query import operands
+from ampc.graph.tensors import largest, scalar_constant
+from ampc.precision.op_lists import LOW_OPS
+from ampc.precision.ranges import Ranges
+from ampc.precision.sites import Layout, Site
+
+Findings = Iterable[tuple[Site | ir.Node | ir.Value, str]]
+"""What to keep in fp32, and why. A value keeps its producer and all its readers."""
+
+SiteTest = Callable[[Site], bool]
+
+
+@dataclass(frozen=True)
+class Scene:
+    layout: Layout
+    ranges: Ranges | None
+
+    @property
+    def limit(self) -> float:
+        return largest(self.layout.dtype)
+
+    @property
+    def has_narrow_range(self) -> bool:
+        return self.layout.dtype == ir.DataType.FLOAT16
+
+    def peak(self, value: ir.Value) -> float | None:
+        return self.ranges.peaks.get(value.name or "") if self.ranges else None
+
+    def forward(self, *ops: str) -> Iterator[Site]:
+        """Sites of these ops outside the backward pass, where the loss scaler guards the range."""
+        return (s for s in self.layout.with_op(*ops) if marks.role(s.node) != marks.Role.BACKWARD)
+
+    def upstream(self, values: Iterable[ir.Value], enter: SiteTest) -> list[Site]:
+        """The sites that ``values`` are computed by, as far back as ``enter`` allows."""
+        found: dict[Site, None] = {}
+        pending = list(values)
+        while pending:
+            site = self.layout.writer.get(pending.pop())
+            if site is not None and site not in found and enter(site):
+                found[site] = None
+                pending += site.inputs
+        return list(found)
+
+    def downstream(
+        self, values: Iterable[ir.Value], enter: SiteTest, leave: SiteTest
+    ) -> list[Site]:
+        """The sites that ``values`` flow into. The walk goes on only from those it may leave."""
+        found: dict[Site, None] = {}
+        pending = list(values)
+        while pending:
+            for site in self.layout.readers.get(pending.pop(), ()):
+                if site not in found and enter(site):
+                    found[site] = None
+                    pending += site.writes if leave(site) else ()
+        return list(found)
+
+
+Rule = Callable[[Scene], Findings]
+
+RULES: dict[str, Rule] = {}
+"""Where two rules keep a site, the earlier one gives the reason."""
+
+
+def rule(name: str) -> Callable[[Rule], Rule]:
+    def add(body: Rule) -> Rule:
+        RULES[name] = body
+        return body
+
+    return add
+
+
+def is_light(site: Site) -> bool:
+    """Whether keeping it in fp32 is cheap: it is not a matrix product or a convolution."""
+    return site.op not in LOW_OPS
+
+
+def scalar_operands(site: Site) -> list[float]:
+    return [n for n in map(scalar_constant, operands(site.node)) if n is not None]
+
+
+def because(sites: Iterable[Site], why: str) -> Findings:
+    return ((site, why) for site in sites)

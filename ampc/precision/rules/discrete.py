@@ -1,0 +1,113 @@
+"""Floats that are counted with or decided on, where a small error changes the answer outright."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ampc.graph import marks, ops
+from ampc.graph.query import attribute, element_type, nodes, op_name, operand, operands, produced_by
+from ampc.graph.tensors import FLOAT, FLOATS, is_readable, scalar_constant
+from ampc.precision.rules.base import Findings, Scene, because, is_light, rule
+from ampc.precision.sites import Site
+
+_COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_SIZE_OPERANDS = {
+    "Range": (0, 1, 2), "Reshape": (1,), "Expand": (1,), "ConstantOfShape": (0,), "Tile": (1,),
+    "Resize": (1, 2, 3), "Upsample": (1,), "Pad": (1,), "Slice": (1, 2), "Split": (1,), "Loop": (0,),
+}  # fmt: skip
+_EXACT_OPERANDS = {
+    **dict.fromkeys(("Floor", "Ceil", "Round", "TopK", "ArgMax", "ArgMin", "Hardmax"), (0,)),
+    **dict.fromkeys(("Unique", "NonZero", "QuantizeLinear", "DynamicQuantizeLinear"), (0,)),
+    **dict.fromkeys((*_COMPARISONS, "Mod", "OneHot", "NonMaxSuppression"), (0, 1)),
+    **dict.fromkeys(("GridSample", "RoiAlign", "MaxRoiPool", "Upsample"), (1,)),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2),
+}
+_WIDE_INTEGERS = {ir.DataType[name] for name in ("INT64", "INT32", "UINT64", "UINT32")}
+_TRIGONOMETRY = ("Sin", "Cos", "Tan")
+
+
+def _present(node: ir.Node, indices: tuple[int, ...]) -> list[ir.Value]:
+    return [value for index in indices if (value := operand(node, index)) is not None]
+
+
+def _truncates(node: ir.Node) -> bool:
+    to = attribute(node, "to")
+    return op_name(node) == "Cast" and to not in FLOATS and to != ir.DataType.BOOL
+
+
+@rule("shape")
+def decides_a_shape(scene: Scene) -> Findings:
+    """Everything behind a rounded size: one flipped rounding changes the shape of the result."""
+    pending = [
+        value
+        for node in nodes(scene.layout.model.graph)
+        for value in _present(node, _SIZE_OPERANDS.get(op_name(node), ()))
+    ]
+    rounded, seen = [], set()
+    while pending:
+        node = (value := pending.pop()).producer()
+        if element_type(value) == FLOAT:
+            rounded.append(value)
+        elif node is not None and node not in seen and node.op_type not in ops.SHAPE_READERS:
+            seen.add(node)
+            is_integer_work = all(element_type(v) not in FLOATS for v in operands(node))
+            pending += operands(node) if is_integer_work or _truncates(node) else ()
+    return because(scene.upstream(rounded, lambda _: True), "it leads to the size of a tensor")
+
+
+@rule("choice")
+def feeds_a_choice(scene: Scene) -> Findings:
+    """What lies between the last matrix product and a rounding, an index or a threshold."""
+    kept: set[Site] = set()
+    for node in nodes(scene.layout.model.graph):
+        op = op_name(node)
+        exact = _present(node, (0,) if _truncates(node) else _EXACT_OPERANDS.get(op, ()))
+        is_sign_test = op in _COMPARISONS and any(scalar_constant(value) == 0 for value in exact)
+        if not exact or is_sign_test or marks.role(node) == marks.Role.BACKWARD:
+            continue
+        before = scene.upstream(exact, lambda site: is_light(site) and site not in kept)
+        kept.update(before)
+        yield from because(before, f"it feeds a discrete choice or a position in {node.name!r}")
+        for site in scene.layout.of_node.get(node, ()):
+            if any(read.value() in exact for read in site.reads):
+                yield site, "it makes a discrete choice or reads a position"
+
+
+@rule("count")
+def counts_and_positions(scene: Scene) -> Findings:
+    """Whole numbers are exact only to 2048 in fp16 and 256 in bf16, and angles need their units."""
+    counts: set[ir.Value] = set()
+    for site in scene.layout.sites:
+        variable = [value for value in site.inputs if not is_readable(value)]
+        is_converted = site.op == "Cast" and element_type(site.node.inputs[0]) in _WIDE_INTEGERS
+        is_derived = bool(variable) and counts.issuperset(variable)
+        if is_converted or is_derived or site.op in ("Range", "CumSum"):
+            if is_light(site) and not site.node.meta.get(marks.FILLS_MASK):
+                counts.update(site.writes)
+                yield site, "it holds counts, positions or a running sum"
+
+    def makes_angles(site: Site) -> bool:
+        computed = [value for value in site.inputs if _varies(scene, value)]
+        return is_light(site) or counts.issuperset(computed)
+
+    waves = list(scene.forward(*_TRIGONOMETRY))
+    angles = scene.upstream([value for site in waves for value in site.inputs], makes_angles)
+    yield from because([*waves, *angles], "it computes an angle, which needs absolute precision")
+
+
+def _varies(scene: Scene, value: ir.Value) -> bool:
+    while (site := scene.layout.writer.get(value)) and len(site.inputs) == 1:
+        if site.op not in ops.MOVES and site.op != "Cast":
+            break
+        value = site.inputs[0]
+    return not is_readable(value)
+
+
+@rule("quantized")
+def quantized(scene: Scene) -> Findings:
+    for site in scene.layout.with_op("QuantizeLinear", "DequantizeLinear"):
+        yield site, "quantization scales stay exact"
+        for reader in scene.layout.readers.get(site.node.outputs[0], ()):
+            if all(produced_by(value, "DequantizeLinear") for value in reader.inputs[:2]):
+                yield reader, "it is part of a quantized pattern, which runs in integers"

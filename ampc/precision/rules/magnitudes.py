@@ -1,0 +1,150 @@
+"""Constants that the type cannot hold, and the values that take their size from them.
+
+Sizes are rough estimates, followed only from such constants. Worst-case bounds through a whole
+network would grow without limit, and keep all of it in fp32.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from ampc.graph import marks, ops
+from ampc.graph.query import attribute, operand
+from ampc.graph.tensors import (
+    convert_array,
+    finite_bounds,
+    scalar_constant,
+    small_constant,
+    smallest_normal,
+)
+from ampc.precision.op_lists import LOW_OPS, NORMS
+from ampc.precision.rules.base import Findings, Scene, is_light, rule
+from ampc.precision.sites import Site
+
+_MARGIN = 16  # how far inside the type's range an estimate must be to count as safe
+_TOLERABLE_LOSS = 4e-3
+_TYPICAL_MASK = 1e9
+_BOUNDED = NORMS | {
+    "Softmax", "Hardmax", "Sigmoid", "HardSigmoid", "Tanh", "Erf", "Softsign", "Sign", "Sin", "Cos",
+    "Atan", "Log", "Exp", "LSTM", "GRU", "RNN", "Attention", "Resize", "com.microsoft.BiasSoftmax",
+}  # fmt: skip
+_PRODUCTS = LOW_OPS | {"Mul"}
+
+
+@rule("range")
+def out_of_range(scene: Scene) -> Findings:
+    sizes: dict[ir.Value, tuple[float, str]] = {}
+    pending: deque[Site] = deque()
+    for value, size, why, readers in (*_constants(scene), *_mask_inputs(scene)):
+        sizes[value] = (size, why)
+        pending += readers
+        if value in scene.layout.writer:
+            yield scene.layout.writer[value], why
+    while pending:
+        site = pending.popleft()
+        why = next(sizes[value][1] for value in site.inputs if value in sizes)
+        yield site, why
+        size = _result_size(scene, site, sizes)
+        for value in site.writes:
+            if value not in sizes and _is_extreme(scene, site, value, size):
+                sizes[value] = (size, why)
+                pending += scene.layout.readers.get(value, ())
+
+
+def _peak(value: ir.Value) -> float:
+    return max(map(abs, finite_bounds(value)))
+
+
+def _constants(scene: Scene) -> Iterator[tuple[ir.Value, float, str, list[Site]]]:
+    layout = scene.layout
+    stored = [(value, value) for value in layout.readers if value.const_value is not None]
+    for site in layout.with_op("ConstantOfShape"):
+        if (fill := attribute(site.node, "value")) is not None:
+            stored.append((site.writes[0], ir.Value(const_value=fill)))
+    for value, data in stored:
+        readers = [
+            s for s in layout.readers.get(value, ()) if not s.node.meta.get(marks.FILLS_MASK)
+        ]
+        peak = _peak(data)
+        if peak > scene.limit:
+            yield value, peak, f"{value.name!r} holds {peak:.3g}, beyond the type's range", readers
+        elif peak * _MARGIN > scene.limit:
+            unmeasured = [s for s in readers if any(scene.peak(v) is None for v in s.writes)]
+            yield value, peak, f"{value.name!r} holds {peak:.3g}, near the type's limit", unmeasured
+        elif 0 < peak < smallest_normal(layout.dtype) * _MARGIN and _is_lost(scene, data):
+            why = f"{value.name!r} holds at most {peak:.3g}, which underflows"
+            yield value, peak, why, [site for site in readers if not _is_bias(site, value)]
+        elif divisions := [s for s in readers if s.op == "Div" and s.node.inputs[1] is value]:
+            array = small_constant(data)
+            least = 0.0 if array is None else float(np.abs(array[array != 0]).min(initial=1))
+            if 0 < least < smallest_normal(layout.dtype):
+                yield value, least, f"the divisor {value.name!r} holds {least:.3g}", divisions
+
+
+def _is_lost(scene: Scene, value: ir.Value) -> bool:
+    assert value.const_value is not None
+    exact = np.nan_to_num(value.const_value.numpy(), posinf=0, neginf=0)
+    scale = np.float32(_peak(value))
+    error = (convert_array(exact, scene.layout.dtype).astype(np.float32) - exact) / scale
+    return bool(np.linalg.norm(error) > _TOLERABLE_LOSS * np.linalg.norm(exact / scale))
+
+
+def _is_bias(site: Site, value: ir.Value) -> bool:
+    """A vanishing bias changes nothing, where a vanishing epsilon does."""
+    if scalar_constant(value) is not None:
+        return False
+    return site.op in ("Add", "Sub") or (site.op != "Where" and operand(site.node, 2) is value)
+
+
+def _mask_inputs(scene: Scene) -> Iterator[tuple[ir.Value, float, str, list[Site]]]:
+    """Float inputs that are added to scores ahead of a softmax, whatever calibration saw."""
+    if not scene.has_narrow_range:
+        return
+    scores = [site.inputs[0] for site in scene.forward("Softmax", "LogSoftmax") if site.inputs]
+    chain = scene.upstream(scores, lambda s: s.op in ops.MOVES or s.op in ("Add", "Sum", "Cast"))
+    added = [value for site in chain if site.op in ("Add", "Sum") for value in site.inputs]
+    added += [v for site in scene.forward("Attention") if (v := operand(site.node, 3)) is not None]
+    moved = scene.upstream(added, lambda s: s.op in ops.MOVES or s.op == "Cast")
+    for value in dict.fromkeys([*added, *(value for site in moved for value in site.inputs)]):
+        is_fed = value.is_graph_input() and value.graph is scene.layout.model.graph
+        if is_fed and value.const_value is None and value in scene.layout.readers:
+            why = f"the input {value.name!r} may be a mask of large negative numbers"
+            yield value, _TYPICAL_MASK, why, scene.layout.readers[value]
+
+
+def _result_size(scene: Scene, site: Site, sizes: dict[ir.Value, tuple[float, str]]) -> float:
+    def size(value: ir.Value | None) -> float:
+        if value in sizes:
+            return sizes[value][0]
+        is_stored = value in scene.layout.readers and value.const_value is not None
+        return _peak(value) if value is not None and is_stored else 1.0
+
+    op, first, second = site.op, size(operand(site.node, 0)), size(operand(site.node, 1))
+    if op in _BOUNDED:
+        return 1.0
+    if op in _PRODUCTS:
+        bias = operand(site.node, 2)
+        return max(first * second, 0.0 if bias is None else size(bias))
+    if op in ("Div", "Reciprocal"):
+        return first / (second or 1) if op == "Div" else 1 / (first or 1)
+    if op in ("Sqrt", "Pow"):
+        exponent = 0.5 if op == "Sqrt" else scalar_constant(operand(site.node, 1)) or 1.0
+        return math.exp(min(max(exponent * math.log(first or 1), -200), 200))
+    if op in ("Clip", "Min", "Max"):  # a far bound is never reached
+        is_far = {"Clip": lambda _: True, "Min": lambda n: n > 0, "Max": lambda n: n < 0}[op]
+        bounds = [(value, scalar_constant(value)) for value in site.inputs]
+        return max((size(v) for v, n in bounds if n is None or not is_far(n)), default=1.0)
+    return max(map(size, site.inputs))
+
+
+def _is_extreme(scene: Scene, site: Site, value: ir.Value, size: float) -> bool:
+    floor = smallest_normal(scene.layout.dtype) * _MARGIN
+    if size == 0 or floor <= size <= scene.limit / _MARGIN:
+        return False
+    # A mask measures as zero on a batch without padding, so only a product's measure is trusted.
+    return is_light(site) or scene.peak(value) is None

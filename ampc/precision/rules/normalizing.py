@@ -1,0 +1,57 @@
+"""Norms that are written out in small ops: their squares overflow and their epsilons vanish."""
+
+from __future__ import annotations
+
+from ampc.graph import ops
+from ampc.graph.query import operand
+from ampc.graph.tensors import scalar_constant
+from ampc.precision.rules.base import Findings, Scene, because, is_light, rule, scalar_operands
+from ampc.precision.sites import Site
+from ampc.rewrites.norms import find_norms
+
+_LARGEST_EPSILON = 1.001e-4
+_REDUCTIONS = {"ReduceMean", "ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
+_RESHAPES = ops.VIEWS | {"Expand", "Cast"}
+_ON_THE_WAY_TO_A_DIVISOR = _RESHAPES | {"Sqrt", "Reciprocal", "Pow"}
+
+
+def _is_square(site: Site) -> bool:
+    if site.op == "Pow":
+        return scalar_constant(operand(site.node, 1)) == 2
+    return site.op == "Mul" and site.node.inputs[0] is site.node.inputs[1]
+
+
+def _is_guard(site: Site) -> bool:
+    return site.op in ("Add", "Max", "Clip") and any(
+        0 < number <= _LARGEST_EPSILON for number in scalar_operands(site)
+    )
+
+
+def _leads_on(site: Site) -> bool:
+    is_scalar_step = site.op in ("Div", "Add", "Max", "Clip") and bool(scalar_operands(site))
+    return site.op in _ON_THE_WAY_TO_A_DIVISOR or is_scalar_step
+
+
+@rule("norm")
+def written_out_norm(scene: Scene) -> Findings:
+    roots = (site.node for site in scene.layout.with_op("Sqrt", "Pow"))
+    for norm in find_norms(roots):
+        yield from ((node, f"it is part of a written-out {norm.op}") for node in norm.nodes)
+    for site in scene.forward("ReduceMean", "ReduceSum"):
+        square = scene.layout.writer.get(site.inputs[0]) if site.inputs else None
+        if square is not None and _is_square(square):
+            after = scene.downstream(site.writes, is_light, _leads_on)
+            yield from because([square, site, *after], "it computes or uses a mean of squares")
+
+
+@rule("epsilon")
+def tiny_epsilon(scene: Scene) -> Findings:
+    def is_statistic(site: Site) -> bool:
+        return site.op in _REDUCTIONS | _RESHAPES | {"Sqrt", "Abs"} or _is_square(site)
+
+    for site in filter(_is_guard, scene.forward("Add", "Max", "Clip")):
+        after = scene.downstream(site.writes, is_light, _leads_on)
+        if any(later.op in ("Div", "Sqrt", "Reciprocal", "Pow", "Log") for later in after):
+            before = scene.upstream(site.inputs, is_statistic)
+            why = f"{site.node.name!r} guards it with a tiny epsilon"
+            yield from because([*before, site, *after], why)

@@ -1,0 +1,254 @@
+"""The units that a plan decides on.
+
+A site is a set of operands and results that change type together: those of a node that share its
+main type variable, or one value's way in and out of a subgraph. Float operands outside any site,
+such as Resize's scales, stay fp32.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from ampc.graph import marks, ops
+from ampc.graph.control_flow import Read, Tie, ties
+from ampc.graph.query import element_type, is_float_cast, name_of, op_name, subgraphs
+from ampc.graph.schemas import Signature, signature, signature_of, type_name
+from ampc.graph.tensors import FLOAT, dtype_name, is_readable
+from ampc.precision.op_lists import LOW_OPS
+from ampc.targets import Target
+
+_FIRST_OPERAND_IS_NOT_DATA = {"Cast", "OneHot", "MelWeightMatrix"}
+_NEVER_LOWERED = {
+    "BitCast": "it reads the bits of its operand",
+    "Optional": "optional values keep their type",
+    "OptionalGetElement": "optional values keep their type",
+    "OptionalHasElement": "optional values keep their type",
+}
+
+Operands = tuple[tuple[str, str, str] | None, ...]
+"""Per operand, if it is fp32: its type variable, its type, and that type lowered."""
+
+
+@dataclass(eq=False, slots=True)
+class Site:
+    index: int
+    node: ir.Node
+    op: str
+    reads: tuple[Read, ...]
+    writes: tuple[ir.Value, ...]
+    inputs: tuple[ir.Value, ...]
+    """Every fp32 value that flows in, whether or not it changes type with the site."""
+    obstacle: tuple[str, str] | None = None
+    """The kind of thing that makes lowering impossible, and what it is."""
+    carried: bool = False
+
+    @property
+    def key(self) -> str:
+        """Names the site in stored plans: a result's name is unique, where a node's need not be."""
+        return next(name_of(v) for v in (*self.writes, *self.node.outputs) if v.name)
+
+
+@dataclass
+class Layout:
+    """The sites of a model, in running order, and how fp32 values connect them."""
+
+    model: ir.Model
+    dtype: ir.DataType
+    target: Target
+    low_io: frozenset[str] = frozenset()
+    """Inputs and outputs that the user wants in 16 bits."""
+    sites: list[Site] = field(default_factory=list)
+    of_node: dict[ir.Node, list[Site]] = field(default_factory=dict)
+    writer: dict[ir.Value, Site] = field(default_factory=dict)
+    readers: dict[ir.Value, list[Site]] = field(default_factory=dict)
+    """The sites that have the value among their ``inputs``."""
+    reads: dict[ir.Value, list[tuple[Read, Site | bool]]] = field(default_factory=dict)
+    """Each read that cares about type: the site it follows, or whether it wants 16 bits."""
+
+    def is_parameter(self, value: ir.Value) -> bool:
+        return value.is_graph_input() and value.name in self.model.meta.get(marks.PARAMETERS, ())
+
+    def enters_low(self, value: ir.Value) -> bool:
+        return value.is_graph_input() and value.name in self.low_io
+
+    def with_op(self, *names: str) -> Iterator[Site]:
+        wanted = set(names)
+        return (site for site in self.sites if site.op in wanted)
+
+    def sequence_ties(self) -> Iterator[tuple[list[Site], bool]]:
+        """A sequence cannot be cast: the sites that share one, and whether it must stay fp32."""
+        for value in {**self.reads, **self.writer}:
+            if not isinstance(value.type, ir.TensorType):
+                ends = [self.writer.get(value), *(end for _, end in self.reads.get(value, ()))]
+                sites = [end for end in ends if isinstance(end, Site)]
+                yield sites, len(sites) < len(ends)
+
+
+def find_sites(
+    model: ir.Model, dtype: ir.DataType, target: Target, low_io: Collection[str] = ()
+) -> Layout:
+    layout = Layout(model, dtype, target, frozenset(low_io))
+    _Finder(layout).graph(model.graph)
+    any_type = model.meta.get(marks.ANY_TYPE_OUTPUTS, ())
+    for index, value in enumerate(model.graph.outputs):
+        if _is_fp32(value) and value.name not in any_type:
+            end = (Read(model.graph, index), value.name in low_io)
+            layout.reads.setdefault(value, []).append(end)
+    return layout
+
+
+def _is_fp32(value: ir.Value | None) -> bool:
+    return element_type(value) == FLOAT
+
+
+class _Finder:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.opsets = layout.model.opset_imports
+        cast = signature("", "Cast", self.opsets[""])
+        self.can_cast = cast is not None and cast.allows("T2", self._lowered(ir.TensorType(FLOAT)))
+
+    def _lowered(self, kind: object) -> str:
+        return type_name(kind, self.layout.dtype) or ""
+
+    def graph(self, graph: ir.Graph) -> None:
+        for node in graph:
+            if subgraphs(node):
+                self._control_flow(node)
+            elif (op := op_name(node)) != "Constant" and op not in ops.SHAPE_READERS:
+                self._plain(node, op)
+
+    def _add(self, site: Site) -> None:
+        layout = self.layout
+        layout.sites.append(site)
+        layout.of_node.setdefault(site.node, []).append(site)
+        for value in site.writes:
+            layout.writer[value] = site
+        for value in dict.fromkeys(site.inputs):
+            layout.readers.setdefault(value, []).append(site)
+        for read in site.reads:
+            layout.reads.setdefault(read.value(), []).append((read, site))
+
+    def _keep(self, read: Read) -> None:
+        if _is_fp32(read.value()):
+            self.layout.reads.setdefault(read.value(), []).append((read, False))
+
+    def _no_kernel(self, op: str) -> tuple[str, str]:
+        name, opset = dtype_name(self.layout.dtype), self.opsets[""]
+        return "kernel", f"target {self.layout.target.name} has no {name} {op} at opset {opset}"
+
+    def _plain(self, node: ir.Node, op: str) -> None:
+        read = [(i, v) for i, v in enumerate(node.inputs) if v is not None and _is_fp32(v)]
+        written = [(i, v) for i, v in enumerate(node.outputs) if v.name and _is_fp32(v)]
+        if not read and not written:
+            return
+        found = signature_of(node, self.opsets)
+        lowered: Collection[str] = ()
+        obstacle = None
+        if found is None:
+            obstacle = ("unknown", f"{op} is not an op that ampc knows")
+        elif op in _NEVER_LOWERED:
+            obstacle = ("kernel", _NEVER_LOWERED[op])
+        elif is_float_cast(node) and written:
+            obstacle = ("cast", "the model's own Cast keeps its type")
+        elif any(
+            v is not None and v.name and v.type is None for v in (*node.inputs, *node.outputs)
+        ):
+            obstacle = ("unknown", "the type of an operand cannot be inferred")
+        elif quirk := self.layout.target.quirk(node, self.layout.dtype):
+            obstacle = ("kernel", quirk)
+        else:
+            inputs = self._operands(node.inputs, found.input_variable)
+            outputs = self._operands(node.outputs, found.output_variable)
+            main_is_fp32, lowered = _lowering(self.layout.target, op, found, inputs, outputs)
+            if main_is_fp32 and not (lowered and self.can_cast):
+                obstacle = self._no_kernel(op)
+        inputs_in = tuple(value for _, value in read)
+        if op == "Cast":  # takes whichever type a computed value has
+            read = [(i, value) for i, value in read if is_readable(value)]
+        if obstacle is None and found is not None:
+            written = [(i, v) for i, v in written if found.output_variable(i) in lowered]
+            for index, _ in read:
+                if found.input_variable(index) not in lowered:
+                    self._keep(Read(node, index))
+            read = [(i, v) for i, v in read if found.input_variable(i) in lowered]
+            if not lowered:
+                return
+        reads = tuple(Read(node, index) for index, _ in read)
+        writes = tuple(value for _, value in written)
+        self._add(Site(len(self.layout.sites), node, op, reads, writes, inputs_in, obstacle))
+
+    def _operands(
+        self, values: Sequence[ir.Value | None], variable_of: Callable[[int], str]
+    ) -> Operands:
+        return tuple(
+            [
+                (variable_of(index), type_name(value.type) or "", self._lowered(value.type))
+                if value is not None and value.name and _is_fp32(value)
+                else None
+                for index, value in enumerate(values)
+            ]
+        )
+
+    def _control_flow(self, node: ir.Node) -> None:
+        found = ties(node)
+        op, signature = op_name(node), signature_of(node, self.opsets)
+        entering = [tie for tie in found if tie.reads[0].owner is node]
+
+        def add(group: list[Tie]) -> None:
+            for tie in group:
+                if not all(map(_is_fp32, tie.values())):
+                    for read in tie.reads:
+                        self._keep(read)
+                    continue
+                runs = signature is not None and all(
+                    self.layout.target.runs(op, signature, {"V": self._lowered(value.type)})
+                    for value in tie.values()
+                )
+                obstacle = None if runs and self.can_cast else self._no_kernel(op)
+                inputs = tuple(read.value() for read in tie.reads)
+                index = len(self.layout.sites)
+                self._add(
+                    Site(index, node, op, tie.reads, tie.defined, inputs, obstacle, tie.carried)
+                )
+
+        add(entering)
+        for graph in subgraphs(node):
+            self.graph(graph)
+        add([tie for tie in found if tie.reads[0].owner is not node])
+        tied = {read for tie in found for read in tie.reads}
+        others = [Read(node, i) for i, value in enumerate(node.inputs) if value is not None]
+        others += [Read(g, i) for g in subgraphs(node) for i in range(len(g.outputs))]
+        for read in others:
+            if read not in tied:
+                self._keep(read)
+
+
+@functools.lru_cache(maxsize=4096)
+def _lowering(
+    target: Target, op: str, found: Signature, inputs: Operands, outputs: Operands
+) -> tuple[bool, frozenset[str]]:
+    """Whether the op's data is fp32, and the fewest type variables whose lowering has a kernel."""
+    if op == "Cast":
+        inputs = ()
+    present = {item[0]: item for item in (*inputs, *outputs) if item is not None}
+    data = inputs[1 if op == "Where" else 0 :] if op not in _FIRST_OPERAND_IS_NOT_DATA else ()
+    main = {item[0] for item in (*data[:1], *outputs[:1]) if item is not None}
+    if op == "SequenceInsert":
+        main = set(present)
+    if not main:
+        return False, frozenset()
+    rest = [variable for variable in present if variable not in main]
+    choices = [set(c) for size in range(len(rest) + 1) for c in itertools.combinations(rest, size)]
+    # Every operand of a matrix product is data; elsewhere the others are settings and statistics.
+    for extra in reversed(choices) if op in LOW_OPS else choices:
+        lowered = main | extra
+        types = {v: item[2] if v in lowered else item[1] for v, item in present.items()}
+        if target.runs(op, found, types):
+            return True, frozenset(lowered)
+    return True, frozenset()

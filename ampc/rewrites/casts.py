@@ -1,0 +1,31 @@
+"""Removing casts that change nothing."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ampc.graph.edit import remove_node
+from ampc.graph.query import attribute, element_type, graphs, is_float_cast, operands
+from ampc.graph.tensors import FLOAT, LOW
+
+
+def remove_redundant_casts(model: ir.Model) -> None:
+    """A cast to a value's own type, a narrowing of what was just widened, or a repeat."""
+    for graph in graphs(model.graph):
+        made: dict[tuple[ir.Value, int], ir.Value] = {}
+        for node in graph:
+            if node.op_type != "Cast" or not is_float_cast(node):
+                continue
+            source, result, to = operands(node)[0], node.outputs[0], attribute(node, "to")
+            before = source.producer()
+            if before is not None and is_float_cast(before) and element_type(source) == FLOAT:
+                narrow = operands(before)[0]
+                if element_type(narrow) in LOW:  # widening is exact
+                    node.replace_input_with(0, source := narrow)
+            same = source if element_type(source) == to else made.setdefault((source, to), result)
+            if same is not result and not result.is_graph_output():
+                result.replace_all_uses_with(same)
+                remove_node(node)
+            elif same is source:
+                node.op_type = "Identity"
+                node.attributes.clear()
