@@ -14,15 +14,13 @@ from tests.null_device import counters      launches and copies so far, inside .
 With AMPC_REQUIRE_ALL=1, as in CI, a test that skips for any reason but a missing GPU fails.
 """
 
-import ctypes
-import functools
 import json
 import os
 from typing import NamedTuple
 
 import pytest
 
-from tests.null_device import NullDevice, Unavailable
+from tests.null_device import NullDevice, Unavailable, has_real_gpu
 
 NO_GPU = "needs a real CUDA device"
 
@@ -60,19 +58,6 @@ def null_device():
         pytest.skip(f"cannot build the null device: {error}")
     with device:
         yield device
-
-
-@functools.cache
-def has_real_gpu():
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-    except OSError:
-        return False
-    if hasattr(driver, "null_launches"):
-        return False
-    from ampc.runtime.session import resolve_device
-
-    return resolve_device("auto") == "cuda"
 
 
 def pytest_runtest_setup(item):

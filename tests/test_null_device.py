@@ -8,9 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.conftest import has_real_gpu
 from tests.helpers import ROOT, parse, relative_error
-from tests.null_device import WorkerCrash, libraries
+from tests.null_device import WorkerCrash, has_real_gpu, libraries
 
 
 def saved(tmp_path, text, opset=21):

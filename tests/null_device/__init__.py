@@ -6,7 +6,7 @@ do not run: computed values and times mean nothing, and shapes that depend on va
     python -m tests.null_device COMMAND...    # runs any command on it
 """
 
-from tests.null_device.libraries import Unavailable, counters, environment
+from tests.null_device.libraries import Unavailable, counters, environment, has_real_gpu
 from tests.null_device.worker import NullDevice, WorkerCrash
 
-__all__ = ["NullDevice", "Unavailable", "WorkerCrash", "counters", "environment"]
+__all__ = ["NullDevice", "Unavailable", "WorkerCrash", "counters", "environment", "has_real_gpu"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import importlib.util
 import os
@@ -38,6 +39,20 @@ def environment() -> dict[str, str]:
     # Preloading makes them win over real libraries that a program opens by their full path.
     preload = [*sorted(path.name for path in folder.glob("lib*")), os.environ.get("LD_PRELOAD", "")]
     return os.environ | {"LD_LIBRARY_PATH": search, "LD_PRELOAD": " ".join(preload).strip()}
+
+
+@functools.cache
+def has_real_gpu() -> bool:
+    """Whether the CUDA provider starts here, and not on the stand-ins."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    if hasattr(driver, "null_launches"):
+        return False
+    from ampc.runtime.session import resolve_device
+
+    return resolve_device("auto") == "cuda"
 
 
 def counters() -> dict[str, int]:
