@@ -149,6 +149,8 @@ class Manifest:
     """The name, without a folder, of the file that the step was compiled from."""
     frozen: dict[str, Frozen] = field(default_factory=dict)
     """By their names in the forward model."""
+    at_inference: dict[str, str] = field(default_factory=dict)
+    """Values that differ when not training, such as a masked one, and what stands for each."""
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}

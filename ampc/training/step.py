@@ -12,11 +12,12 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from ampc.graph import marks
 from ampc.graph.dims import static_dims
 from ampc.graph.edit import copy_model, keep_outputs, make_input
 from ampc.graph.load import SOURCES, ModelSource, load_model
 from ampc.graph.normalize import normalize
-from ampc.graph.query import name_of, values, values_by_name
+from ampc.graph.query import name_of, nodes, values, values_by_name
 from ampc.graph.save import output_files, to_proto, to_skeleton, write_model
 from ampc.graph.tensors import FLOAT, Array, convert_array, retyped
 from ampc.graph.verify import verify
@@ -91,6 +92,12 @@ class Step:
     def seal(self) -> None:
         """Fingerprint the finished graph and state, and write the manifest into the graph."""
         metadata = self.model.metadata_props
+        stand_ins = {
+            name_of(node.outputs[0]): mark if isinstance(mark, str) else node.inputs[mark].name
+            for node in nodes(self.model.graph)
+            if (mark := node.meta.get(marks.AT_INFERENCE)) is not None
+        }
+        self.manifest = dataclasses.replace(self.manifest, at_inference=stand_ins)
         metadata[METADATA_KEY] = dataclasses.replace(self.manifest, fingerprint="").to_json()
         hashed = hashlib.sha256(to_skeleton(self.model).SerializeToString())
         for tensor in self.state.values():
