@@ -1,0 +1,93 @@
+"""Rewrites a forward node that has no rule of its own into ops that have."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx
+import onnx_ir as ir
+
+from ampc.autodiff.copying import copy_nodes
+from ampc.autodiff.table import EXPANSIONS, RULES, Forward, Gradients, as_list
+from ampc.graph.builder import Builder, Tensor
+from ampc.graph.dims import dims_of
+from ampc.graph.edit import hand_over_name, remove_node
+from ampc.graph.query import op_name
+from ampc.graph.schemas import onnx_schema
+
+
+def expand(model: ir.Model, node: ir.Node, warn: Callable[[str], None]) -> dict[ir.Value, ir.Value]:
+    """Replace the node, if there is a need and a way. Returns what became of its results."""
+    name = op_name(node)
+    if name in RULES and name not in EXPANSIONS:
+        return {}
+    b = Builder.replacing(model, node)
+    built = EXPANSIONS.get(name, _function_body)(Forward(node, b, warn=warn))
+    return {} if built is None else replace_results(b, node, built)
+
+
+def replace_results(b: Builder, node: ir.Node, built: Gradients) -> dict[ir.Value, ir.Value]:
+    """Remove ``node``, giving its results' names and readers to those that were built."""
+    replaced = {}
+    for old, tensor in zip(node.outputs, as_list(built), strict=False):
+        if old.name and tensor is not None:
+            new = replaced[old] = b.Identity(tensor).value  # a value of its own, to take the name
+            if dims_of(old) is not None:
+                new.shape = old.shape
+            hand_over_name(b.model, old, new, "/replaced")
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+    remove_node(node)
+    return replaced
+
+
+def _function_body(op: Forward) -> list[Tensor | None] | None:
+    """The ops that the standard defines this one by."""
+    node, opset = op.node, op.b.model.opset_imports.get(op.node.domain, 1)
+    schema = onnx_schema(node.domain, node.op_type, opset)
+    proto = schema and _function_proto(schema, node, opset)
+    if not proto:
+        return None
+    declared, made = list(proto.output), {name for inner in proto.node for name in inner.output}
+    proto.output[:] = [name for name in declared if name in made]  # not those left unasked
+    function = ir.serde.deserialize_function(proto)
+    defaults = {key: item.default_value for key, item in schema.attributes.items()}
+    given = {k: ir.serde.deserialize_attribute(v) for k, v in defaults.items() if v.name}
+    given |= node.attributes
+    for inner in function.all_nodes():
+        for key, item in list(inner.attributes.items()):
+            if item.is_ref():
+                del inner.attributes[key]
+                if (source := given.get(item.ref_attr_name or "")) is not None:
+                    inner.attributes[key] = ir.Attr(key, source.type, source.value)
+    actual = [*node.inputs, *[None] * len(function.inputs)]
+    copies = dict(zip(function.inputs, actual, strict=False))
+    copy_nodes(op.b, function.graph, copies)
+    built = {value.name: copies[value] for value in function.outputs}
+    return [(new := built.get(name)) and op.b.wrap(new) for name in declared]
+
+
+def _function_proto(
+    schema: onnx.defs.OpSchema, node: ir.Node, opset: int
+) -> onnx.FunctionProto | None:
+    plain, tailored = (
+        schema.function_opset_versions,
+        schema.context_dependent_function_opset_versions,
+    )  # type: ignore[attr-defined]
+    version = max((v for v in (*plain, *tailored) if v <= opset), default=None)
+    if version is None:
+        return None
+    if version in plain:
+        data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    else:
+        types = [onnx.TypeProto() for _ in node.inputs]
+        for kind, value in zip(types, node.inputs, strict=True):
+            if value is not None and value.type is not None:
+                ir.serde.serialize_type_into(kind, value.type)
+                if value.shape is not None:
+                    ir.serde.serialize_shape_into(kind, value.shape)
+        data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+            version,
+            ir.serde.serialize_node(node).SerializeToString(),
+            [kind.SerializeToString() for kind in types],
+        )
+    return onnx.FunctionProto.FromString(data) if data else None

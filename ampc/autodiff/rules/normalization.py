@@ -1,0 +1,129 @@
+"""Normalizations. Statistics are fp32; the tensors of full size need not be."""
+
+from __future__ import annotations
+
+import functools
+
+from ampc.autodiff.shapes import (
+    assume_shape,
+    channel_sum,
+    count,
+    divide_by_count,
+    divided,
+    in_fp32,
+    pad,
+    per_channel,
+    reshape,
+    reshape_like,
+    size,
+    sum_over,
+    unbroadcast,
+)
+from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
+from ampc.graph.builder import Tensor
+from ampc.graph.query import results
+from ampc.graph.tensors import LOW_TYPES, largest
+from ampc.support.errors import AmpcError
+
+_STATISTICS = "computes a norm's statistics"
+_RUNTIME = "com.microsoft"
+
+
+def _standardize(x: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
+    """``x`` at zero mean and unit variance from ``axis`` on, and the inverse deviation."""
+    b = x.builder
+    ones = b.Expand(b.constant(1, x.dtype), b.shape(x, axis))
+    normal, _, inverse = b.multi("LayerNormalization", 3, x, ones, axis=axis, epsilon=epsilon)
+    return assume_shape(normal, x.value), inverse.cast(x.dtype)
+
+
+def _standardize_gradient(g: Tensor, x: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The gradient of ``x``, and its standardized form. One kernel computes that again."""
+    b, axes = x.builder, list(range(axis, x.rank))
+    normal, inverse = _standardize(x, axis, epsilon)
+    centered = g - b.ReduceMean(g, axes) - normal * b.ReduceMean(g * normal, axes)
+    if epsilon * largest(LOW_TYPES["float16"]) ** 2 > 4:
+        return centered * inverse, normal
+    # For a constant row the inverse is past fp16's range, though the deviation is within it.
+    return centered / (1 / in_fp32(inverse, _STATISTICS)), normal
+
+
+@gradient_rule("LayerNormalization")
+def layer_norm(op: Forward, dy: Tensor) -> Gradients:
+    x, scale, *bias = op.inputs
+    axis, epsilon = op.attribute("axis", -1) % x.rank, op.attribute("epsilon", 1e-5)
+    dx, normal = _standardize_gradient(assume_shape(dy * scale, x.value), x, axis, epsilon)
+    return [dx, unbroadcast(dy * normal, scale), *(unbroadcast(dy, shift) for shift in bias)]
+
+
+@gradient_rule("InstanceNormalization")
+def instance_norm(op: Forward, dy: Tensor) -> Gradients:
+    x, scale, _ = op.inputs
+    scaled = dy * per_channel(scale, x.rank)
+    dx, normal = _standardize_gradient(scaled, x, 2, op.attribute("epsilon", 1e-5))
+    return dx, channel_sum(dy * normal), channel_sum(dy)
+
+
+@expansion("GroupNormalization")
+def group_norm(op: Forward) -> Gradients:
+    (x, scale, bias), groups = op.inputs, op.attribute("num_groups")
+    grouped = reshape(x, size(x, 0), groups, divided(count(x, range(1, x.rank)), groups))
+    normal, _ = _standardize(grouped, 2, op.attribute("epsilon", 1e-5))
+    return reshape_like(normal, x) * per_channel(scale, x.rank) + per_channel(bias, x.rank)
+
+
+@gradient_rule("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_norm(op: Forward, dy: Tensor) -> Gradients:
+    b, (x, scale) = op.b, op.inputs
+    axes = list(range(op.attribute("axis", -1) % x.rank, x.rank))
+    wide = op.in_fp32(_STATISTICS).b
+    mean_square = divide_by_count(wide.ReduceSumSquare(x, axes), count(x, axes))
+    root = wide.Sqrt(mean_square + op.attribute("epsilon", 1e-5))
+    normal, g = x / root, (dy * scale).cast(x.dtype)
+    dx = (g - normal * b.ReduceMean(g * normal, axes)) / root
+    return dx, unbroadcast(dy * normal.cast(dy.dtype), scale)
+
+
+@expansion("SkipLayerNormalization", domain=_RUNTIME)
+def skip_layer_norm(op: Forward) -> Gradients:
+    x, skip, scale, *_ = op.inputs
+    bias = op.optional(4)
+    total = x + skip if bias is None else x + skip + bias
+    epsilon = op.attribute("epsilon", 1e-12)
+    normed = op.b.multi("LayerNormalization", 3, total, scale, op.optional(3), epsilon=epsilon)
+    return [*normed, total]
+
+
+@gradient_rule("BatchNormalization")
+def batch_norm(op: Forward, dy: Tensor) -> Gradients:
+    """With stored statistics. The training form is rewritten before differentiation."""
+    if op.attribute("training_mode") or len(results(op.node)) > 1:
+        raise AmpcError("in training mode it must be decomposed first")
+    x = op.x
+    _, scale, _, mean, variance = op.in_fp32(_STATISTICS).inputs
+    inverse = 1 / variance.builder.Sqrt(variance + op.attribute("epsilon", 1e-5))
+    gain = scale * inverse
+    normal = (x - per_channel(mean, x.rank)) * per_channel(inverse, x.rank)
+    d_scale, d_bias = channel_sum(dy * normal), channel_sum(dy)
+    d_variance = gain * inverse * d_scale * -0.5
+    return dy * per_channel(gain, x.rank), d_scale, d_bias, -gain * d_bias, d_variance
+
+
+@gradient_rule("LpNormalization")
+def lp_norm(op: Forward, dy: Tensor) -> Gradients:
+    b, x, y, axes = op.b, op.x, op.y, [op.attribute("axis", -1)]
+    is_euclidean = op.attribute("p", 2) == 2
+    wide = op.in_fp32(_STATISTICS).b
+    length = wide.op("ReduceL2" if is_euclidean else "ReduceL1", x, axes)
+    slope = y if is_euclidean else b.Sign(x)
+    return b.Where(length > 0, (dy - slope * sum_over(dy * y, axes)) / length, 0)
+
+
+@expansion("LRN")
+def local_response_norm(op: Forward) -> Gradients:
+    wide, width = op.in_fp32(_STATISTICS), op.attribute("size")
+    b, channels = wide.b, size(op.x, 1)
+    squares = pad(wide.x * wide.x, {1: ((width - 1) // 2, width // 2)})
+    shifted = (b.Slice(squares, [n], b.vector(channels + n), [1]) for n in range(width))
+    energy = functools.reduce(b.Add, shifted) * (op.attribute("alpha", 1e-4) / width)
+    return op.x * b.Pow(energy + op.attribute("bias", 1.0), -op.attribute("beta", 0.75))

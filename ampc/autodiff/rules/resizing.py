@@ -1,0 +1,70 @@
+"""Resize. It acts on each axis alone, so resizing a probe shows what it does in any mode."""
+
+from __future__ import annotations
+
+from ampc.autodiff.rules.indexing import scatter_rows
+from ampc.autodiff.shapes import (
+    identity_matrix,
+    move_axes,
+    positions,
+    reshape,
+    same_size,
+    size,
+    unsqueeze,
+)
+from ampc.autodiff.table import Forward, Gradients, gradient_rule
+from ampc.graph.builder import Tensor
+from ampc.graph.symbolic import contents
+from ampc.graph.tensors import FLOAT, INT64, small_constant
+from ampc.support.errors import AmpcError
+
+
+@gradient_rule("Resize")
+def resize(op: Forward, dy: Tensor) -> Gradients:
+    if op.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise AmpcError("keep_aspect_ratio_policy must be 'stretch'")
+    x, wide = op.x, op.in_fp32("finds where a Resize reads")
+    is_nearest = op.attribute("mode", "nearest") == "nearest"
+    for index, axis in enumerate(a % x.rank for a in op.attribute("axes", range(x.rank))):
+        if not _crops(op) and _leaves_alone(op, index, axis):
+            continue
+        length = size(x, axis)
+        if is_nearest and not _crops(op):
+            probe = unsqueeze(positions(wide.b, length).cast(FLOAT), [1])
+            origins = reshape(_resize_rows(wide, probe, index, axis), -1).cast(INT64)
+            dy = scatter_rows(dy, origins, axis, length)
+        else:
+            weights = _resize_rows(wide, identity_matrix(wide.b, length, x.dtype), index, axis)
+            dy = move_axes(move_axes(dy, [axis], x.rank - 1) @ weights, [x.rank - 1], axis)
+    return dy
+
+
+def _crops(op: Forward) -> bool:
+    return bool(op.attribute("coordinate_transformation_mode") == "tf_crop_and_resize")
+
+
+def _leaves_alone(op: Forward, index: int, axis: int) -> bool:
+    wanted = op.optional(3)
+    if wanted is None:
+        scales = small_constant(op.node.inputs[2])
+        return scales is not None and scales[index] == 1
+    known = contents(wanted.value)
+    return same_size(op.y.shape[axis] if known is None else known[index], op.x.shape[axis])
+
+
+def _resize_rows(op: Forward, probe: Tensor, index: int, axis: int) -> Tensor:
+    """Resize the rows of a matrix as the node does ``axis``, the ``index``th of its axes."""
+    b, region, scales, wanted = op.b, None, None, None
+    if op.optional(3) is not None:
+        wanted = b.vector(1, 1, size(op.y, axis), size(probe, 1))
+    elif (stated := small_constant(op.node.inputs[2])) is not None:
+        scales = b.constant([1, 1, stated[index], 1], FLOAT)
+    else:
+        scales = b.Concat([1, 1], b.Gather(op.optional(2), [index]), [1], axis=0)
+    if _crops(op):
+        number = len(op.attribute("axes", range(op.x.rank)))
+        start, end = (b.Gather(op.optional(1), [n]) for n in (index, index + number))
+        region = b.Concat([0, 0], start, [0, 1, 1], end, [1], axis=0)
+    attributes = {**op.node.attributes, "axes": None, "extrapolation_value": None}
+    resized = b.Resize(unsqueeze(probe, [0, 1]), region, scales, wanted, **attributes)
+    return b.Squeeze(resized, [0, 1])

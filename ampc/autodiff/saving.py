@@ -1,0 +1,111 @@
+"""Makes control flow return what its backward pass needs: carried values and random draws."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from ampc.autodiff.expand import replace_results
+from ampc.autodiff.rules.random import may_drop, second_result
+from ampc.autodiff.shapes import zeros
+from ampc.graph import marks
+from ampc.graph.builder import Builder, Tensor
+from ampc.graph.control_flow import ties
+from ampc.graph.dims import dims_of
+from ampc.graph.edit import fresh_name
+from ampc.graph.query import attribute, name_of, nodes, op_name, reads, subgraphs
+from ampc.graph.tensors import BOOL
+from ampc.rewrites.simplify import RANDOM_OPS
+from ampc.support.errors import AmpcError
+
+SAVED = "ampc.saved"
+"""In a node's ``meta``: for values of its subgraphs, the results of the node that hold them."""
+
+
+def is_random(node: ir.Node) -> bool:
+    return may_drop(node) if op_name(node) == "Dropout" else op_name(node) in RANDOM_OPS
+
+
+def with_saved(b: Builder, node: ir.Node, wanted: list[ir.Value]) -> list[Tensor]:
+    """Build ``node`` again, to return ``wanted`` and its random draws too. Gives its old results."""
+    wanted = [*wanted, *(draw for graph in subgraphs(node) for draw in _draws(b.model, graph))]
+    inputs = list(node.inputs)
+    slots: list[ir.Value] = list(node.outputs)
+    if node.op_type == "If":
+        for branch in subgraphs(node):
+            inner = _inside(b.model, node, branch)
+            for value in wanted:
+                inner.output(inner.wrap(value) if value.graph is branch else _empty(inner, value))
+        slots += wanted
+    else:
+        inputs += [None] * (2 - len(inputs)) if node.op_type == "Loop" else []
+        _save_iterations(b, node, wanted, inputs, slots)
+    attributes = dict(node.attributes)
+    node.attributes.clear()  # the subgraphs move to the new node
+    for key in ("scan_output_axes", "scan_output_directions"):
+        if key in attributes:
+            attributes[key] = ir.AttrInt64s(key, [*attributes[key].value, *[0] * len(wanted)])
+    new = ir.Node("", node.op_type, inputs, attributes.values(), num_outputs=len(slots))
+    b.add(new)
+    new.name = node.name
+    holder = dict(zip(slots, new.outputs, strict=True))
+    new.meta[SAVED] = {value: holder[value] for value in wanted}
+    return [b.wrap(holder[value]) for value in node.outputs]
+
+
+def _inside(model: ir.Model, node: ir.Node, graph: ir.Graph) -> Builder:
+    notes = {marks.ROLE: marks.role(node), marks.ORIGINS: marks.lineage(node)}
+    return Builder(model, graph, prefix=name_of(node), notes=notes)
+
+
+def _draws(model: ir.Model, graph: ir.Graph) -> list[ir.Value]:
+    """The values of ``graph`` that hold the random numbers drawn in it, at any depth."""
+    found = []
+    for node in list(graph):
+        if is_random(node):
+            is_dropout = node.op_type == "Dropout"
+            found.append(second_result(model, node, BOOL) if is_dropout else node.outputs[0])
+        elif ties(node) and any(is_random(n) for g in subgraphs(node) for n in nodes(g)):
+            b = Builder.replacing(model, node)
+            outputs = with_saved(b, node, [])
+            rebuilt = outputs[0].value.producer()
+            assert rebuilt is not None
+            found += rebuilt.meta[SAVED].values()
+            replace_results(b, node, outputs)
+    return found
+
+
+def _empty(b: Builder, like: ir.Value) -> Tensor:
+    dtype = b.wrap(like).dtype
+    if isinstance(like.type, ir.SequenceType):
+        return b.SequenceEmpty(dtype=int(dtype))
+    dims = dims_of(like)
+    return zeros(b, b.vector([0] * (1 if dims is None else len(dims))), dtype)
+
+
+def _save_iterations(
+    b: Builder,
+    node: ir.Node,
+    wanted: list[ir.Value],
+    inputs: list[ir.Value | None],
+    slots: list[ir.Value],
+) -> None:
+    """Stack values of steady shape; collect others in a sequence that the loop carries."""
+    body, first = attribute(node, "body"), int(node.op_type == "Loop")
+    inner, carried = _inside(b.model, node, body), sum(tie.carried for tie in ties(node))
+    steady = {dim for value in reads(node) for dim in dims_of(value) or ()}
+    while len(body.outputs) > first + len(slots):
+        body.outputs.pop()
+    for value in wanted:
+        if not isinstance(value.type, ir.TensorType):
+            raise AmpcError(f"the sequence {value.name!r} cannot be saved for each iteration")
+        dims = dims_of(value)
+        if not first or (dims is not None and all(type(d) is int or d in steady for d in dims)):
+            inner.output(inner.wrap(value))
+            slots.append(value)
+            continue
+        name = fresh_name(b.model, f"{value.name}/saved")
+        body.inputs.append(ir.Value(name=name, type=ir.SequenceType(value.type)))
+        inputs.append(b.SequenceEmpty(dtype=int(value.type.dtype)).value)
+        body.outputs.insert(first + carried, inner.SequenceInsert(body.inputs[-1], value).value)
+        slots.insert(carried, value)
+        carried += 1

@@ -1,0 +1,125 @@
+"""The table of gradient rules, and what a rule is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from ampc.graph import marks, query
+from ampc.graph.builder import Builder, Tensor
+from ampc.graph.dims import dims_of
+from ampc.graph.symbolic import known_ints
+from ampc.support.errors import AmpcError
+
+Gradients = Tensor | Sequence[Tensor | None] | None
+Body = TypeVar("Body", bound=Callable[..., Gradients])
+
+
+@dataclass(frozen=True)
+class Forward:
+    """A node of the forward pass. Arithmetic on its tensors adds nodes through ``b``."""
+
+    node: ir.Node
+    b: Builder
+    active: Collection[ir.Value] = ()
+    """The values that depend on a trained parameter."""
+    warn: Callable[[str], None] = lambda _: None
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The operands that are present."""
+        return [self.b.wrap(value) for value in query.operands(self.node)]
+
+    @property
+    def x(self) -> Tensor:
+        """The first operand."""
+        return self.inputs[0]
+
+    @property
+    def y(self) -> Tensor:
+        """The first result."""
+        return self.b.wrap(self.node.outputs[0])
+
+    def optional(self, index: int) -> Tensor | None:
+        """An operand that may be omitted."""
+        value = query.operand(self.node, index)
+        return None if value is None else self.b.wrap(value)
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return query.attribute(self.node, name, default)
+
+    def needs(self, index: int) -> bool:
+        """Whether an operand's gradient is wanted. One that is not may be given as None."""
+        return query.operand(self.node, index) in self.active
+
+    def axes(self, index: int) -> list[int] | None:
+        """An operand that lists axes of ``x``, counted from the front. None if it is omitted."""
+        value = query.operand(self.node, index)
+        if value is None or dims_of(value) == (0,):
+            return None
+        found = known_ints(value)
+        if found is None:
+            raise AmpcError("its axes are known only at run time")
+        return [axis % self.x.rank for axis in found]
+
+    def in_fp32(self, reason: str) -> Forward:
+        """The same node, with a builder whose nodes are never lowered to 16 bits."""
+        return Forward(self.node, self.b.noting({marks.KEEP_FP32: reason}), self.active, self.warn)
+
+
+@dataclass(frozen=True)
+class Rule:
+    body: Callable[..., Gradients]
+    broadcasts: bool = False
+
+
+RULES: dict[str, Rule] = {}
+
+EXPANSIONS: dict[str, Callable[[Forward], Gradients]] = {}
+"""Each builds a node's results from other ops, or returns None to leave the node to its rule."""
+
+FLAT: set[str] = set()
+"""Ops whose results do not change with a small change of their operands."""
+
+
+def gradient_rule(
+    *op_types: str, domain: str = "", broadcasts: bool = False
+) -> Callable[[Body], Body]:
+    """Register ``rule(op: Forward, dy)`` for ops, in place of any rule that they have.
+
+    The rule gets one gradient for each result, up to the last that has one, and None for the
+    others. It returns the gradient of the first operand, or one for each; None stands for zero.
+    With ``broadcasts`` these have the result's shape, and are summed down to each operand's.
+    """
+    if not op_types or not all(isinstance(op_type, str) for op_type in op_types):
+        raise AmpcError('gradient_rule needs the name of an op, as in @gradient_rule("Relu")')
+
+    def register(body: Body) -> Body:
+        for name in _names(op_types, domain):
+            RULES[name] = Rule(body, broadcasts)
+            EXPANSIONS.pop(name, None)
+            FLAT.discard(name)
+        return body
+
+    return register
+
+
+def expansion(*op_types: str, domain: str = "") -> Callable[[Body], Body]:
+    """Register a way to rewrite ops as others that have rules. It follows any rule of theirs."""
+
+    def register(body: Body) -> Body:
+        EXPANSIONS.update(dict.fromkeys(_names(op_types, domain), body))
+        return body
+
+    return register
+
+
+def _names(op_types: Sequence[str], domain: str) -> list[str]:
+    return [op if domain in ("", "ai.onnx") else f"{domain}.{op}" for op in op_types]
+
+
+def as_list(given: Gradients) -> list[Tensor | None]:
+    return [given] if given is None or isinstance(given, Tensor) else list(given)
