@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -27,6 +27,8 @@ class Context:
     timings: list[tuple[str, float]] = field(default_factory=list)
     done: set[str] = field(default_factory=set)
     """The passes whose results still hold."""
+    options: dict[str, Mapping[str, Any]] = field(default_factory=dict)
+    """What each pass was last run with, in case it has to be run again."""
     _facts: dict[type, Any] = field(default_factory=dict)
 
     def warn(self, message: str) -> None:

@@ -9,11 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import onnx_ir as ir
+
+from ampc.graph.load import ModelSource, load_model
 from ampc.graph.verify import InvalidGraph, verify
 from ampc.passes.context import Context
 from ampc.passes.registry import BUILT_IN, find_pass
 from ampc.support.config import check_keys
 from ampc.support.errors import AmpcError, one_line
+from ampc.support.settings import Settings
 
 Observer = Callable[[str, Context], None]
 """Called after each pass, with its name."""
@@ -56,7 +60,7 @@ def _run(context: Context, call: Call, observe: Observer | None) -> None:
     found = find_pass(call.name)
     for required in found.requires:
         if required not in context.done:
-            _run(context, Call(required), observe)
+            _run(context, Call(required, context.options.get(required, {})), observe)
     context.progress(found.name)
     started = time.perf_counter()
     try:
@@ -76,6 +80,13 @@ def _run(context: Context, call: Call, observe: Observer | None) -> None:
     if changed:
         context.done = {name for name in context.done if not find_pass(name).analysis}
     context.done.add(found.name)
+    context.options[found.name] = call.options
     context.timings.append((found.name, time.perf_counter() - started))
     if observe is not None:
         observe(found.name, context)
+
+
+def load_normalized(source: ModelSource) -> ir.Model:
+    context = Context(load_model(source), Settings())
+    run_passes(context, [Call("normalize")])
+    return context.model

@@ -26,7 +26,7 @@ class Pass:
     run: Callable[..., bool | None]
     """Takes the ``Context``, and the pass's options as keywords. False means it changed nothing."""
     requires: tuple[str, ...] = ()
-    """Passes that are run first, with their defaults, unless their results still hold."""
+    """Passes that are run first unless their results still hold."""
     analysis: bool = False
     """Leaves the graph alone; its result holds until another pass changes the graph."""
     paths: tuple[str, ...] = ()

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from ampc.graph import marks, ops
 from ampc.graph.control_flow import Read, Tie, ties
-from ampc.graph.query import element_type, is_float_cast, name_of, op_name, subgraphs
+from ampc.graph.query import element_type, is_float_cast, op_name, subgraphs
 from ampc.graph.schemas import Signature, signature, signature_of, type_name
 from ampc.graph.tensors import FLOAT, dtype_name, is_readable
 from ampc.precision.op_lists import LOW_OPS
@@ -46,11 +46,8 @@ class Site:
     obstacle: tuple[str, str] | None = None
     """The kind of thing that makes lowering impossible, and what it is."""
     carried: bool = False
-
-    @property
-    def key(self) -> str:
-        """Names the site in stored plans: a result's name is unique, where a node's need not be."""
-        return next(name_of(v) for v in (*self.writes, *self.node.outputs) if v.name)
+    key: str = ""
+    """Names the site in stored plans: a result's name is unique, where a node's need not be."""
 
 
 @dataclass
@@ -125,6 +122,7 @@ class _Finder:
 
     def _add(self, site: Site) -> None:
         layout = self.layout
+        site.key = next((v.name for v in (*site.writes, *site.node.outputs) if v.name), "")
         layout.sites.append(site)
         layout.of_node.setdefault(site.node, []).append(site)
         for value in site.writes:

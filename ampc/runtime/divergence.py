@@ -1,56 +1,44 @@
-"""Noticing that a run cannot recover, and finding where its numbers first go wrong."""
+"""Where, along the graph, one model parts from another."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
-import numpy as np
+import onnx_ir as ir
 
-from ampc.graph.query import describe
-from ampc.graph.tensors import Array, convert_array, dtype_name
-from ampc.runtime.feeds import Feeds
-from ampc.runtime.trace import first_overflow
-from ampc.training.step import Step
+from ampc.graph.query import name_of, nodes, results
+from ampc.runtime.compare import relative_error
+from ampc.runtime.runner import Feeds
+from ampc.runtime.trace import Tracer, first_non_finite
 
-PATIENCE = 10
-"""Skipped steps in a row, with a loss scale that can go no lower, after which a run stops."""
+_MASKED, _MASKED_IN_16_BITS = -1e8, -5e3
 
 
-def diagnose(step: Step, state: Mapping[str, Array], batches: Iterable[Feeds]) -> str | None:
-    manifest = step.manifest
-    gradients = [p.gradient.tensor for p in manifest.parameters.values() if p.gradient]
-    model = step.cut([manifest.loss, *manifest.exchange.tensors, *gradients])
-    typed = {name: convert_array(array, step.state[name].dtype) for name, array in state.items()}
-    for batch in batches:
-        feeds = {v.name: (typed | batch).get(v.name or "") for v in model.graph.inputs}
-        node = first_overflow(model, {k: v for k, v in feeds.items() if k and v is not None})
-        causes = [
-            f"the input {name!r} is not finite" for name in batch if not _is_finite(batch[name])
-        ]
-        causes += [
-            f"the parameter {name!r} is not finite"
-            for name, parameter in manifest.parameters.items()
-            if not _is_finite(parameter.view(typed[parameter.state]))
-        ]
-        findings = causes[:1]
-        if node is not None:
-            dtype = node.outputs[0].dtype
-            held = f", in {dtype_name(dtype)}" if dtype is not None else ""
-            findings.append(f"the first to overflow is the {describe(node)}{held}")
-        if findings:
-            return "; ".join(findings)
-    return None
+@dataclass(frozen=True)
+class Divergence:
+    candidate: ir.Model
+    errors: dict[str, float]
+    """Relative L2 on a sample of each main-graph tensor that both models have under one name."""
+    first_overflow: ir.Node | None
+
+    def first_above(self, tolerance: float) -> ir.Node | None:
+        for node in nodes(self.candidate.graph):
+            if any(self.errors.get(name_of(value), 0) > tolerance for value in results(node)):
+                return node
+        return None
 
 
-def _is_finite(array: Array) -> bool:
-    return bool(np.isfinite(array).all())
-
-
-def reason_to_stop(loss: float, loss_scale: float, stuck_steps: int) -> str | None:
-    """``stuck_steps`` counts the skips in a row that found the scale at its lowest."""
-    if not math.isfinite(loss):
-        return f"the loss is {loss}"
-    if stuck_steps >= PATIENCE:
-        return f"{stuck_steps} steps in a row overflowed at a loss scale of {loss_scale:g}"
-    return None
+def trace_divergence(
+    reference: ir.Model, candidate: ir.Model, feeds: Feeds, device: str = "cpu"
+) -> Divergence:
+    expected = Tracer(reference, device, sampling=True).run(feeds)
+    actual = Tracer(candidate, device, sampling=True).run(feeds)
+    errors = {}
+    for name, got in actual.samples.items():
+        wanted = expected.samples.get(name)
+        if wanted is not None and wanted.shape == got.shape:
+            # A mask may hold another huge negative number and still mean the same.
+            kept = ~((wanted <= _MASKED) & (got <= _MASKED_IN_16_BITS))
+            errors[name] = relative_error(wanted[kept], got[kept])
+    overflow = first_non_finite(candidate, actual.non_finite - expected.non_finite)
+    return Divergence(candidate, errors, overflow)

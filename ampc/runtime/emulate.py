@@ -23,7 +23,7 @@ from ampc.graph.edit import (
     take_over,
     value_like,
 )
-from ampc.graph.query import attribute, element_type, nodes, op_name, operands, results, values
+from ampc.graph.query import attribute, element_type, nodes, op_name, operands, values
 from ampc.graph.tensors import FLOAT, LOW, retyped
 
 _SEED_RANGE = 2**24  # most ops hold their seed in a float

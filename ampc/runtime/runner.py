@@ -12,7 +12,7 @@ from ampc.graph.edit import copy_model, hand_over_name, make_input, set_element_
 from ampc.graph.query import element_type, graphs, name_of
 from ampc.graph.tensors import FLOAT, FLOATS, LOW, SMALL, Array, convert_array
 from ampc.runtime.emulate import emulated, holds_low, seed_random_ops
-from ampc.runtime.session import open_session, runtime_errors
+from ampc.runtime.session import open_session, run_within, runtime_errors
 
 Feeds = Mapping[str, Any]
 
@@ -54,7 +54,7 @@ class Runner:
         # Emulation must run as written; on a GPU the point is to see the provider's own fusions.
         return open_session(self._model, self._device, optimize=self._device == "cuda", tf32=False)
 
-    def run(self, feeds: Feeds) -> dict[str, Any]:
+    def run(self, feeds: Feeds, time_limit: float | None = None) -> dict[str, Any]:
         if self._is_random and self._has_run:  # generators live in the session
             self._session = self._open()
         self._has_run = True
@@ -67,7 +67,11 @@ class Runner:
         }
         names = [name_of(value) for value in self._model.graph.outputs]
         with runtime_errors("the model fails on these inputs"):
-            return dict(zip(names, self._session.run(names, self._weights | given), strict=True))
+            if time_limit is None:
+                results = self._session.run(names, self._weights | given)
+            else:
+                results = run_within(time_limit, self._session, names, self._weights | given)
+        return dict(zip(names, results, strict=True))
 
 
 def _is_array(item: Any) -> bool:

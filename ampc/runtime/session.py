@@ -8,6 +8,7 @@ import functools
 import io
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -40,6 +41,17 @@ def runtime_errors(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise RunError(f"{what}: {one_line(error)}") from error
+
+
+def run_within(seconds: float, session: Any, outputs: list[str], feeds: dict[str, Any]) -> Any:
+    """``session.run``, which fails rather than go on for longer."""
+    options = ort.RunOptions()
+    timer = threading.Timer(seconds, setattr, (options, "terminate", True))
+    timer.start()
+    try:
+        return session.run(outputs, feeds, options)
+    finally:
+        timer.cancel()
 
 
 def resolve_device(device: str) -> str:

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ampc.graph import ops
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.edit import set_attribute
 from ampc.graph.opset import obstacle, opset_of, raise_opset
-from ampc.graph.query import attribute, element_type, name_of, nodes, op_name, subgraphs, values
+from ampc.graph.query import attribute, element_type, name_of, op_name, subgraphs, values
 from ampc.graph.tensors import FLOAT, LOW, Array
 from ampc.runtime.runner import Feeds, Runner, runnable
 
@@ -53,8 +54,8 @@ class Tracer:
         self._vector = vector and vector.builder.output(vector).name
         self._runner = Runner(copy, device, prepared=True)
 
-    def run(self, feeds: Feeds) -> Trace:
-        results = self._runner.run(feeds)
+    def run(self, feeds: Feeds, time_limit: float | None = None) -> Trace:
+        results = self._runner.run(feeds, time_limit)
         peaks: dict[str, float] = {}
         non_finite = set()
         entries = results[self._vector].tolist() if self._vector else []
@@ -132,32 +133,35 @@ def _sample(b: Builder, flat: Tensor) -> Tensor:
     return b.Slice(flat, [0], [2**62], [0], stride)
 
 
+def first_overflow(model: ir.Model, feeds: Feeds) -> ir.Node | None:
+    """The first node to give infinity or NaN on these inputs."""
+    return first_non_finite(model, Tracer(model).run(feeds).non_finite)
+
+
 def first_non_finite(model: ir.Model, names: Collection[str]) -> ir.Node | None:
-    """The first node with a result among ``names``, looking inside a subgraph before past it."""
+    """The first node with a result among ``names``, apart from infinite masks and padding."""
+    by_design: set[ir.Value | None] = set()
 
     def search(graph: ir.Graph) -> ir.Node | None:
         for node in graph:
             for nested in subgraphs(node):
                 if found := search(nested):
                     return found
-            if any(value.name in names for value in node.outputs):
+            affected = [value for value in node.outputs if value.name in names]
+            if affected and not _passes_on_infinity(node, by_design):
                 return node
+            by_design.update(affected)
         return None
 
     return search(model.graph)
 
 
-def first_overflow(model: ir.Model, feeds: Feeds) -> ir.Node | None:
-    """The first node to give infinity or NaN, apart from infinities that are there by design."""
-    non_finite = Tracer(model).run(feeds).non_finite
-    by_design: set[ir.Value] = set()
-    for node in nodes(model.graph):
-        if op_name(node) == "ConstantOfShape" or any(
-            value in by_design or _is_infinite_constant(value) for value in node.inputs
-        ):
-            by_design.update(value for value in node.outputs if value.name in non_finite)
-    remaining = non_finite - {value.name for value in by_design}
-    return first_non_finite(model, remaining) or first_non_finite(model, non_finite)
+def _passes_on_infinity(node: ir.Node, by_design: set[ir.Value | None]) -> bool:
+    if op_name(node) not in ops.EXACT | {"Add", "Cast"}:
+        return False
+    return op_name(node) == "ConstantOfShape" or any(
+        value in by_design or _is_infinite_constant(value) for value in node.inputs
+    )
 
 
 def _is_infinite_constant(value: ir.Value | None) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ampc.support.errors import AmpcError, did_you_mean
+from ampc.support.errors import AmpcError, did_you_mean, require_number
 
 DTYPES = ("float16", "bfloat16")
 LEVELS = ("O0", "OD", "O1", "O2")
@@ -16,6 +16,7 @@ DEVICES = ("auto", "cuda", "cpu")
 DEFAULT_TOLERANCE = {"float16": 1e-2, "bfloat16": 5e-2}
 
 _DTYPE_ALIASES = {"fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16"}
+_FLOAT32_ALIASES = dict.fromkeys(("fp32", "f32", "float"), "float32")
 
 
 def choose(
@@ -30,6 +31,20 @@ def choose(
     return found
 
 
+def choose_dtype(word: Any, or_float32: bool = False) -> str:
+    name = getattr(word, "__name__", word)  # numpy.float16 and the like
+    if or_float32:
+        return choose("dtype", name, (*DTYPES, "float32"), _DTYPE_ALIASES | _FLOAT32_ALIASES)
+    return choose("dtype", name, DTYPES, _DTYPE_ALIASES)
+
+
+def tolerance_for(dtype: str, given: float | None) -> float:
+    if given is None:
+        return DEFAULT_TOLERANCE[dtype]
+    require_number("tolerance", given, lambda number: number > 0, "a number above 0")
+    return float(given)
+
+
 @dataclass(frozen=True)
 class Settings:
     """What every pass of a pipeline agrees on."""
@@ -39,7 +54,6 @@ class Settings:
     target: str = "cuda"
 
     def __post_init__(self) -> None:
-        dtype = getattr(self.dtype, "__name__", self.dtype)  # numpy.float16 and the like
-        object.__setattr__(self, "dtype", choose("dtype", dtype, DTYPES, _DTYPE_ALIASES))
+        object.__setattr__(self, "dtype", choose_dtype(self.dtype))
         object.__setattr__(self, "level", choose("level", self.level, LEVELS))
         object.__setattr__(self, "target", choose("target", self.target, TARGETS))

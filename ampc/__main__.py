@@ -1,0 +1,5 @@
+import sys
+
+from ampc.cli import main
+
+sys.exit(main())

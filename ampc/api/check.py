@@ -1,0 +1,93 @@
+"""Comparing any two models under true rounding."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from ampc.graph.load import ModelSource
+from ampc.graph.query import element_type, name_of, op_name, values
+from ampc.passes.facts import Measurement
+from ampc.passes.manager import load_normalized
+from ampc.report.summary import measurement_table
+from ampc.runtime.calibration import CannotRun, record_baseline
+from ampc.runtime.compare import over_batches, worst_error
+from ampc.runtime.divergence import trace_divergence
+from ampc.runtime.feeds import read_batches, required_inputs
+from ampc.runtime.session import RunError, resolve_device
+from ampc.support.errors import AmpcError, did_you_mean
+from ampc.support.settings import tolerance_for
+
+
+@dataclass(frozen=True)
+class Comparison:
+    check: Measurement
+    first_overflow: dict[str, str] | None
+    """The ``name`` and ``op`` of the first node to give infinity or NaN, if the check failed."""
+    first_divergence: dict[str, str] | None
+    """Likewise, the first node whose result is further than the tolerance from the reference."""
+    notes: list[str]
+
+    @property
+    def error(self) -> float:
+        return self.check.error
+
+    @property
+    def passed(self) -> bool:
+        return self.check.passed
+
+    def to_dict(self) -> dict[str, Any]:
+        located = {name: item for name, item in vars(self).items() if name != "check"}
+        return measurement_table(self.check) | located
+
+
+def check(
+    reference: ModelSource,
+    candidate: ModelSource,
+    data: Any = None,
+    tolerance: float | None = None,
+    *,
+    device: str = "auto",
+) -> Comparison:
+    """Run both models on ``data``, or on synthetic inputs, and compare their outputs."""
+    device = resolve_device(device)
+    expected, actual = load_normalized(reference), load_normalized(candidate)
+    _match_interfaces(expected, actual)
+    is_bfloat16 = any(element_type(v) == ir.DataType.BFLOAT16 for v in values(actual.graph))
+    limit = tolerance_for("bfloat16" if is_bfloat16 else "float16", tolerance)
+    notes: list[str] = []
+    batches = (
+        None if data is None else read_batches(data, list(expected.graph.inputs), notes.append)
+    )
+    try:
+        baseline = record_baseline(expected, batches, device, lambda _: None)
+    except CannotRun as error:
+        raise AmpcError(f"the reference cannot be run: {error}") from error
+    errors = baseline.errors(actual)
+    measured = Measurement(over_batches(errors), limit, len(baseline), baseline.synthetic, device)
+    overflow = divergence = None
+    if not measured.passed:
+        worst = max(range(len(errors)), key=lambda index: worst_error(errors[index]))
+        with contextlib.suppress(RunError):  # the failure itself is already in the report
+            traced = trace_divergence(expected, actual, baseline.batch(worst)[0], device)
+            overflow, divergence = traced.first_overflow, traced.first_above(limit)
+    return Comparison(measured, _located(overflow), _located(divergence), notes)
+
+
+def _located(node: ir.Node | None) -> dict[str, str] | None:
+    return node and {"name": name_of(node), "op": op_name(node), "result": name_of(node.outputs[0])}
+
+
+def _match_interfaces(reference: ir.Model, candidate: ir.Model) -> None:
+    pairs = (
+        ("candidate", "output", reference.graph.outputs, candidate.graph.outputs),
+        ("reference", "input", required_inputs(candidate.graph.inputs), reference.graph.inputs),
+    )
+    for model, kind, needed, offered in pairs:
+        names = [name_of(value) for value in offered]
+        for name in map(name_of, needed):
+            if name not in names:
+                raise AmpcError(f"the {model} has no {kind} {name!r}{did_you_mean(name, names)}")

@@ -1,0 +1,132 @@
+"""Users' passes and rules, from their own code, from files, or from installed packages."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import runpy
+from collections.abc import Callable, Iterable
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeVar
+
+import onnx_ir as ir
+
+from ampc.graph.normalize import normalize
+from ampc.graph.surgeon import edit_with_graphsurgeon
+from ampc.passes.context import Context
+from ampc.passes.registry import BUILT_IN, register
+from ampc.precision.rules import RULES, Findings, Scene, rule
+from ampc.support.errors import AmpcError, one_line
+from ampc.support.files import PathLike, existing_file
+
+ENTRY_POINTS = "ampc.plugins"
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_BUILT_IN_RULES = frozenset(RULES)
+_loaded: dict[Path, bytes] = {}
+
+
+def ir_pass(name: str) -> Callable[[Function], Function]:
+    """Register ``function(model: onnx_ir.Model, **options)``, which changes the model in place.
+
+    Afterwards the model is sorted, typed and verified, so the function need do none of that.
+    """
+
+    def edit(function: Function, context: Context, options: dict[str, Any]) -> None:
+        function(context.model, **options)
+
+    return functools.partial(_register_pass, name, edit)
+
+
+def graphsurgeon_pass(name: str) -> Callable[[Function], Function]:
+    """Register ``function(graph: gs.Graph, **options)``, which changes the graph in place.
+
+    What GraphSurgeon drops is put back on whatever keeps its name; the rest is warned of.
+    """
+
+    def edit(function: Function, context: Context, options: dict[str, Any]) -> None:
+        change = functools.partial(function, **options)
+        context.model, lost = edit_with_graphsurgeon(context.model, change)
+        for what in lost:
+            context.warn(f"pass {name!r} lost {what}")
+
+    return functools.partial(_register_pass, name, edit)
+
+
+def _register_pass(
+    name: str, edit: Callable[[Function, Context, dict[str, Any]], None], function: Function
+) -> Function:
+    if not isinstance(name, str) or name.lower().replace("_", "-") in BUILT_IN:
+        raise AmpcError(f"a pass needs a name that no built-in pass has, not {name!r}")
+
+    @functools.wraps(function)  # its doc string and keywords describe the pass
+    def run(context: Context, **options: Any) -> None:
+        edit(function, context, options)
+        normalize(context.model)
+
+    register(name)(run)
+    return function
+
+
+def safety_rule(name: str) -> Callable[[Function], Function]:
+    """Register ``function(node: onnx_ir.Node)``, which returns why to keep it in fp32, or None.
+
+    It may also take ``dtype``, the 16-bit type, and ``peaks``, the largest magnitude that
+    calibration saw in each tensor, by name.
+    """
+    if not isinstance(name, str) or name in _BUILT_IN_RULES:
+        raise AmpcError(f"a safety rule needs a name that no built-in rule has, not {name!r}")
+
+    def add(function: Function) -> Function:
+        wanted = inspect.signature(function).parameters
+
+        @rule(name)
+        def apply(scene: Scene) -> Findings:
+            offered = {
+                "dtype": scene.layout.dtype,
+                "peaks": scene.ranges.peaks if scene.ranges else {},
+            }
+            extras = {key: item for key, item in offered.items() if key in wanted}
+            for node in scene.layout.of_node:
+                if why := _guarded(function, node, extras, name):
+                    yield node, str(why)
+
+        return function
+
+    return add
+
+
+def _guarded(function: Callable[..., Any], node: ir.Node, extras: dict[str, Any], name: str) -> Any:
+    try:
+        return function(node, **extras)
+    except Exception as error:
+        raise AmpcError(f"safety rule {name!r} failed on {node.name!r}: {_cause(error)}") from error
+
+
+def load_plugins(paths: Iterable[PathLike] | None = None) -> None:
+    """Import the installed packages' plugins, and run each of these Python files once."""
+    _load_entry_points()
+    for path in paths or ():
+        file = existing_file(path, "plugin").resolve()
+        source = file.read_bytes()
+        if _loaded.get(file) != source:
+            try:
+                runpy.run_path(str(file), run_name=f"ampc_plugin_{file.stem}")
+            except Exception as error:
+                raise AmpcError(f"plugin {path} failed to load: {_cause(error)}") from error
+            _loaded[file] = source
+
+
+@functools.cache
+def _load_entry_points() -> None:
+    for entry in metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            entry.load()
+        except Exception as error:
+            raise AmpcError(f"plugin {entry.value} failed to load: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {one_line(error)}"

@@ -1,0 +1,95 @@
+"""What running a pipeline gives back."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx
+
+from ampc.api.extend import load_plugins
+from ampc.graph.load import SOURCES, ModelSource, load_model
+from ampc.graph.save import output_files, save_model, to_proto
+from ampc.passes.context import Context
+from ampc.passes.manager import Observer, collector_paused, run_passes
+from ampc.passes.pipeline import Pipeline
+from ampc.precision.plan import Plan
+from ampc.precision.plan_file import plan_text
+from ampc.report.summary import Report, summarize
+from ampc.support.errors import AmpcError, AmpcWarning
+from ampc.support.files import PathLike, write_text
+
+
+class Result:
+    """A model that passes have run on. Its weights are read from the source when it is saved."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    @functools.cached_property
+    def report(self) -> Report:
+        with collector_paused():
+            return summarize(self._context)
+
+    @property
+    def model(self) -> onnx.ModelProto:
+        """The model with all its weights in memory. Over 2 GB, use ``save``."""
+        return to_proto(self._context.model)
+
+    def save(self, path: PathLike) -> None:
+        """Write the model, whole or not at all. A training step gets its state file beside it."""
+        with collector_paused():
+            if "update" in self._context.done:
+                from ampc.passes.update import step_of
+
+                step_of(self._context).save(path)
+            else:
+                save_model(self._context.model, path)
+
+    def save_plan(self, path: PathLike) -> None:
+        """Write each node's precision and reason as JSON, which ``convert(plan=...)`` applies."""
+        plan = self._context.find(Plan)
+        if plan is None:
+            raise AmpcError("there is no plan to save: no pass made one")
+        write_text(path, plan_text(plan, self._context.settings.level), sources_of(self))
+
+    def save_report(self, path: PathLike) -> None:
+        """Write the report as one HTML file that needs no network."""
+        from ampc.report.html import conversion_page
+
+        write_text(path, conversion_page(self._context, self.report), sources_of(self))
+
+
+def sources_of(result: Result) -> tuple[PathLike, ...]:
+    found: tuple[PathLike, ...] = result._context.model.meta.get(SOURCES, ())
+    return found
+
+
+def files_of(result: Result, path: PathLike) -> list[Path]:
+    return output_files(result._context.model, path)
+
+
+def execute(
+    pipeline: Pipeline,
+    model: ModelSource,
+    progress: Callable[[str], None] | None = None,
+    observe: Observer | None = None,
+) -> Result:
+    load_plugins(pipeline.plugins)
+    with collector_paused():
+        context = Context(load_model(model), pipeline.settings, progress or (lambda _: None))
+        context.protect(*pipeline.plugins)
+        run_passes(context, pipeline.calls, observe)
+    return Result(context)
+
+
+def with_warnings(result: Result) -> Result:
+    """Raise the result's warnings in Python, at the caller of the public function."""
+    messages = list(result._context.warnings)
+    if "measure" in result._context.done and not result.report.passed:
+        messages.append(f"the error of {result.report.error:.2g} is above the tolerance")
+    for message in messages:
+        warnings.warn(message, AmpcWarning, stacklevel=3)
+    return result

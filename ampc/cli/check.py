@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ampc.cli import common
+
+
+def command(
+    reference: Annotated[Path, typer.Argument(help="The model that is known to be right.")],
+    candidate: Annotated[Path, typer.Argument(help="The model to judge, whoever converted it.")],
+    data: common.Data = None,
+    tolerance: common.Tolerance = None,
+    device: common.Device = "auto",
+    as_json: common.AsJson = False,
+) -> None:
+    """Compare any two models under true rounding."""
+    from ampc.api.check import check
+    from ampc.report.terminal import say, show_table
+    from ampc.report.text import check_lines
+
+    found = check(reference, candidate, data or None, tolerance, device=device)
+    if as_json:
+        common.print_json(found.to_dict())
+    else:
+        rows = [
+            (
+                output.name,
+                output.problem or f"{output.error:.2g}",
+                "" if output.top1_agreement is None else f"{output.top1_agreement:.1%}",
+            )
+            for output in found.check.outputs
+        ]
+        show_table(("output", "error", "top-1 agreement"), rows)
+        for line in (*check_lines(found.check), *(f"note      {note}" for note in found.notes)):
+            say(line)
+        for verb, node in (("overflow", found.first_overflow), ("diverge", found.first_divergence)):
+            if node is not None:
+                say(f"first node to {verb}: {node['name']} ({node['op']}), giving {node['result']}")
+    raise typer.Exit(0 if found.passed else 1)

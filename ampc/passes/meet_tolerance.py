@@ -1,0 +1,98 @@
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from ampc.graph.edit import copy_model
+from ampc.passes.context import Context
+from ampc.passes.registry import register
+from ampc.precision.blame import blame, suspects
+from ampc.precision.casting import apply_plan
+from ampc.precision.placement import place
+from ampc.precision.plan import Classification, Decision, Plan
+from ampc.precision.sites import Site
+from ampc.runtime.calibration import Baseline
+from ampc.runtime.compare import OutputError, worst_error
+from ampc.support.settings import tolerance_for
+
+_AIM = 0.75  # of the tolerance: a search that used it all up would fail on the next input
+_ROUNDS_ON_FEW_BATCHES = 3
+
+
+@dataclass(frozen=True)
+class Search:
+    errors: list[list[OutputError]]
+    """Of the plan that was settled on, per batch."""
+    runs: int
+
+
+@register("meet-tolerance", requires=("place",), analysis=True)
+def run(context: Context, *, tolerance: float | None = None) -> None:
+    """Measure the plan's error, and return to fp32 the nodes to blame while it is too large."""
+    limit = tolerance_for(context.settings.dtype, tolerance)
+    if (baseline := context.find(Baseline)) is None:
+        return
+    searcher = _Searcher(context, baseline, limit)
+    plan = context.get(Plan)
+    errors = searcher.measure(plan)
+    worst_batches: set[int] = set()
+    while _worst(errors) > limit:
+        worst_batches.add(max(range(len(errors)), key=lambda index: worst_error(errors[index])))
+        few = len(worst_batches) <= _ROUNDS_ON_FEW_BATCHES
+        repaired = searcher.repair(plan, sorted(worst_batches) if few else range(len(errors)))
+        if repaired is None:
+            break
+        plan, errors = repaired
+    context.put(plan)
+    context.put(Search(errors, searcher.runs))
+
+
+def _worst(errors: list[list[OutputError]]) -> float:
+    return max(map(worst_error, errors))
+
+
+class _Searcher:
+    def __init__(self, context: Context, baseline: Baseline, limit: float) -> None:
+        self.context, self.baseline, self.limit = context, baseline, limit
+        self.blamed = Decision(False, "tolerance", f"in 16 bits the error passed {limit:g}")
+        self.runs = 0
+
+    def measure(self, plan: Plan, batches: Iterable[int] | None = None) -> list[list[OutputError]]:
+        trial = copy_model(self.context.model)
+        apply_plan(plan.for_copy(trial))
+        errors = self.baseline.errors(trial, batches)
+        self.runs += 1
+        if self.runs > 1 or _worst(errors) > self.limit:
+            count = sum(decision.low for decision in plan.decisions)
+            self.context.progress(
+                f"run {self.runs}: error {_worst(errors):.2g} with {count} nodes in 16 bits"
+            )
+        return errors
+
+    def repair(
+        self, plan: Plan, batches: Iterable[int]
+    ) -> tuple[Plan, list[list[OutputError]]] | None:
+        """A plan that passes on ``batches``, with its errors on all. None if no plan can."""
+        found, chosen = self.context.get(Classification), list(batches)
+        units = suspects(found, plan)
+
+        def error_keeping(sites: set[Site]) -> float:
+            return _worst(self.measure(plan.keeping(sites, self.blamed), chosen))
+
+        floor = error_keeping({site for unit in units for site in unit})
+        if not units or floor > self.limit:
+            return None
+        aim = floor + _AIM * (self.limit - floor)
+        kept = blame(units, lambda sites: error_keeping(sites) <= aim)
+        if not kept:
+            return None
+        repaired = plan.keeping(kept, self.blamed)
+        # Placing again around what was returned saves the casts that no longer pay.
+        reopened = [None if d.low and d.cause == "placement" else d for d in repaired.decisions]
+        tidied = place(
+            replace(found, decisions=reopened), plan.placement, self.context.settings.level
+        )
+        errors = self.measure(tidied)
+        if _worst([errors[index] for index in chosen]) <= self.limit:
+            return tidied, errors
+        return repaired, self.measure(repaired)

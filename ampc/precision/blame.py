@@ -1,0 +1,55 @@
+"""Finding what to return to fp32, in a number of trials logarithmic in the size of the graph."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Callable, Sequence
+
+from ampc.precision.plan import Classification, Groups, Plan
+from ampc.precision.rules.base import is_light
+from ampc.precision.sites import Site
+
+_TRIALS_PER_HALVING = 4
+
+Unit = list[Site]
+"""Sites that can only change together."""
+
+
+def suspects(found: Classification, plan: Plan) -> list[Unit]:
+    """The 16-bit sites that may return to fp32: all but those that the user lowered."""
+    groups = Groups(len(plan.decisions), found.ties)
+    units: dict[int, Unit] = {}
+    for site in filter(plan.is_low, plan.layout.sites):
+        units.setdefault(groups.leader(site.index), []).append(site)
+    return [
+        unit
+        for unit in units.values()
+        if all(plan.decisions[site.index].cause != "user" for site in unit)
+    ]
+
+
+def blame(units: Sequence[Unit], passes_keeping: Callable[[set[Site]], bool]) -> set[Site]:
+    """Sites whose return to fp32 passes, given that returning all of ``units`` does.
+
+    Starting from all in fp32, stretches of the graph are lowered while the test still passes, and
+    halved where it does not. Matrix products go first, since they gain most. Every state that is
+    kept has passed, so running out of trials only leaves more in fp32.
+    """
+    kept = {site for unit in units for site in unit}
+    heavy = [unit for unit in units if not all(map(is_light, unit))]
+    light = [unit for unit in units if all(map(is_light, unit))]
+    for members in filter(None, (heavy, light)):
+        trials = _TRIALS_PER_HALVING * math.ceil(math.log2(len(members))) + 2
+        stretches = [(-len(members), 0, len(members))]  # the longest first
+        while stretches and trials:
+            _, start, end = heapq.heappop(stretches)
+            without = kept.difference(*members[start:end])
+            trials -= 1
+            if passes_keeping(without):
+                kept = without
+            elif end - start > 1:
+                middle = (start + end) // 2
+                heapq.heappush(stretches, (start - middle, start, middle))
+                heapq.heappush(stretches, (middle - end, middle, end))
+    return kept

@@ -1,0 +1,111 @@
+"""Plans as JSON that people review, edit, and apply to a retrained model."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ampc.graph.query import describe, name_of
+from ampc.graph.tensors import dtype_name, finite_bounds, is_readable, largest
+from ampc.precision.plan import Decision, Plan
+from ampc.precision.sites import Layout
+from ampc.support.config import as_names, as_table, check_format, check_keys, read_json
+from ampc.support.errors import AmpcError, did_you_mean
+from ampc.support.files import PathLike
+from ampc.support.settings import Settings, choose_dtype
+
+FORMAT = 1
+_KEYS = ("format", "dtype", "level", "target", "low_io", "nodes")
+_NODE_KEYS = ("result", "node", "op", "precision", "cause", "detail")
+_SHOWN = 3
+
+
+def plan_text(plan: Plan, level: str) -> str:
+    """One node to a line, so that it reads and diffs well."""
+    layout, low = plan.layout, dtype_name(plan.layout.dtype)
+    head = (FORMAT, low, level, layout.target.name, sorted(layout.low_io))
+    rows = (
+        (site.key, name_of(site.node), site.op, low if d.low else "float32", d.cause, d.detail)
+        for site, d in zip(layout.sites, plan.decisions, strict=True)
+    )
+    settings = "".join(f'  "{k}": {json.dumps(v)},\n' for k, v in zip(_KEYS, head, strict=False))
+    lines = (
+        json.dumps(dict(zip(_NODE_KEYS, row, strict=True)), ensure_ascii=False) for row in rows
+    )
+    return "{\n" + settings + '  "nodes": [\n    ' + ",\n    ".join(lines) + "\n  ]\n}\n"
+
+
+@dataclass(frozen=True)
+class PlanFile:
+    where: str
+    settings: Settings
+    low_io: tuple[str, ...]
+    entries: dict[str, tuple[str, Decision]]
+    """Each site's op and decision, by its key."""
+
+    @classmethod
+    def read(cls, path: PathLike) -> PlanFile:
+        where, table = f"plan {path}", read_json(path, "plan")
+        check_format(table, FORMAT, where)
+        check_keys(table, _KEYS, where)
+        if not isinstance(table.get("nodes"), list):
+            raise AmpcError(f"{where} has no list of nodes")
+        settings = Settings(
+            **{key: table[key] for key in ("dtype", "level", "target") if key in table}
+        )
+        entries: dict[str, tuple[str, Decision]] = {}
+        for number, item in enumerate(table["nodes"], 1):
+            key, entry = _entry(item, settings.dtype, f"{where}, node {number}")
+            if entries.setdefault(key, entry) is not entry:
+                raise AmpcError(f"{where} lists the result {key!r} twice")
+        return cls(where, settings, as_names(table.get("low_io"), f"{where}: low_io"), entries)
+
+    def fitted(self, layout: Layout) -> Plan:
+        """The plan for this model, or an error that says where it does not fit."""
+        if faults := list(self._misfits(layout)):
+            more = f"; and {len(faults) - _SHOWN} more" if len(faults) > _SHOWN else ""
+            raise AmpcError(f"{self.where} does not fit: {'; '.join(faults[:_SHOWN])}{more}")
+        return Plan(layout, [self.entries[site.key][1] for site in layout.sites], "file")
+
+    def _misfits(self, layout: Layout) -> Iterator[str]:
+        keys = {site.key for site in layout.sites}
+        for site in layout.sites:
+            op, decision = self.entries.get(site.key, (None, None))
+            if decision is None:
+                yield f"it has no entry for {site.key!r}, the result of the {describe(site.node)}"
+            elif op != site.op:
+                yield f"it expects {op} where the model has the {describe(site.node)}"
+            elif decision.low and site.obstacle:
+                yield f"it lowers the {describe(site.node)}, but {site.obstacle[1]}"
+            elif decision.low:
+                for value in filter(is_readable, (read.value() for read in site.reads)):
+                    if (peak := max(map(abs, finite_bounds(value)))) > largest(layout.dtype):
+                        yield f"it lowers {value.name!r}, which holds {peak:.3g} and would overflow"
+        for number, key in enumerate(key for key in self.entries if key not in keys):
+            hint = did_you_mean(key, keys - self.entries.keys()) if number < _SHOWN else ""
+            yield f"the model has no result {key!r}{hint}"
+        ends = {value.name for value in (*layout.model.graph.inputs, *layout.model.graph.outputs)}
+        yield from (f"the model has no input or output {n!r}" for n in self.low_io if n not in ends)
+        for sites, is_fixed in layout.sequence_ties() if keys <= self.entries.keys() else ():
+            kinds = {self.entries[site.key][1].low for site in sites}
+            if len(kinds | ({False} if is_fixed else set())) > 1:
+                yield f"the sequence at the {describe(sites[0].node)} would have two types"
+
+
+def _entry(item: Any, dtype: str, where: str) -> tuple[str, tuple[str, Decision]]:
+    table = as_table(item, where)
+    check_keys(table, _NODE_KEYS, where)
+    for key in ("result", "op", "precision"):
+        if not isinstance(table.get(key), str):
+            raise AmpcError(f"{where} needs a string for {key!r}")
+    try:
+        precision = choose_dtype(table["precision"], or_float32=True)
+    except AmpcError as error:
+        raise AmpcError(f"{where}: {error}") from None
+    if precision not in (dtype, "float32"):
+        raise AmpcError(f"{where} asks for {precision} in a {dtype} plan")
+    cause, detail = table.get("cause", "user"), table.get("detail", "the plan file says so")
+    decision = Decision(precision == dtype, str(cause), str(detail))
+    return table["result"], (table["op"], decision)

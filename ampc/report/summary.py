@@ -1,0 +1,159 @@
+"""What a lowered model is made of, and why."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+
+from ampc.graph.dims import dims_of
+from ampc.graph.query import element_type, is_float_cast, name_of, nodes, op_name, operand
+from ampc.graph.save import stored_bytes
+from ampc.graph.tensors import FLOAT, FLOATS, LOW, dtype_name
+from ampc.passes.context import Context
+from ampc.passes.facts import Measurement, Original
+from ampc.precision.costs import elements
+from ampc.precision.op_lists import LOW_OPS
+from ampc.precision.plan import Decision, Plan
+from ampc.precision.ranges import Ranges
+from ampc.precision.record import read_record
+
+_NOT_FLOAT = "other"
+_NAMES = {dtype: dtype_name(dtype) for dtype in FLOATS}
+_UNPLANNED = Decision(False, "unplanned", "ampc's planner did not decide this node")
+_UPDATE = Decision(False, "training", "it is part of the update")
+
+
+class NodeRow(NamedTuple):
+    name: str
+    op: str
+    precision: str
+    """``float16``, ``bfloat16``, ``float32``, ``float64``, or ``other`` if it touches no float."""
+    cause: str
+    detail: str
+    result: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """``str(report)`` is the summary that the command line prints."""
+
+    dtype: str
+    level: str
+    target: str
+    ops: dict[str, dict[str, int]]
+    """Calls per op type and precision."""
+    casts: int
+    """Casts between float types."""
+    low_share: float | None
+    """The share of matrix and convolution work in 16 bits. None if there is no such work."""
+    weight_bytes: int
+    original_weight_bytes: int
+    fp32_causes: dict[str, int]
+    unknown_ops: dict[str, int]
+    check: Measurement | None
+    headroom: float | None
+    warnings: list[str]
+    notes: list[str]
+    timings: list[tuple[str, float]]
+    nodes: list[NodeRow] = field(repr=False)
+
+    @property
+    def error(self) -> float | None:
+        """The worst output's relative error under true rounding. None if nothing was run."""
+        return self.check.error if self.check else None
+
+    @property
+    def passed(self) -> bool:
+        """False only if the error was measured and exceeds the tolerance."""
+        return self.check is None or self.check.passed
+
+    def to_dict(self, with_nodes: bool = False) -> dict[str, Any]:
+        table = {name: item for name, item in vars(self).items() if name != "nodes"}
+        table["check"] = self.check and measurement_table(self.check)
+        table["timings"] = [{"pass": name, "seconds": seconds} for name, seconds in self.timings]
+        table |= {"error": self.error, "passed": self.passed}
+        return table | ({"nodes": [row._asdict() for row in self.nodes]} if with_nodes else {})
+
+    def __str__(self) -> str:
+        from ampc.report.text import summary_lines
+
+        return "\n".join(summary_lines(self))
+
+
+def measurement_table(check: Measurement) -> dict[str, Any]:
+    derived = {"error": check.error, "passed": check.passed, "emulated": check.device == "cpu"}
+    return asdict(check) | derived
+
+
+def summarize(context: Context) -> Report:
+    model, settings = context.model, context.settings
+    members = [node for node in nodes(model.graph) if op_name(node) != "Constant"]
+    rows = _rows(context, members)
+    ops: dict[str, dict[str, int]] = {}
+    for (op, precision), count in sorted(Counter((r.op, r.precision) for r in rows).items()):
+        ops.setdefault(op, {})[precision] = count
+    work = [(_work(node), _precision(node) in LOW) for node in members if op_name(node) in LOW_OPS]
+    total = sum(amount for amount, _ in work)
+    original, ranges, size = context.find(Original), context.find(Ranges), stored_bytes(model)
+    kept = [row for row in rows if row.precision == "float32" and row.cause]
+    return Report(
+        dtype=settings.dtype,
+        level=settings.level,
+        target=settings.target,
+        ops=ops,
+        casts=sum(node.op_type == "Cast" and is_float_cast(node) for node in members),
+        low_share=sum(amount for amount, low in work if low) / total if total else None,
+        weight_bytes=size,
+        original_weight_bytes=original.weight_bytes if original else size,
+        fp32_causes=dict(Counter(row.cause for row in kept).most_common()),
+        unknown_ops=dict(Counter(row.op for row in rows if row.cause == "unknown")),
+        check=context.find(Measurement),
+        headroom=ranges and ranges.headroom,
+        warnings=list(context.warnings),
+        notes=list(context.notes),
+        timings=list(context.timings),
+        nodes=rows,
+    )
+
+
+def _rows(context: Context, members: list[ir.Node]) -> list[NodeRow]:
+    plan, record = context.find(Plan), read_record(context.model)
+    kept = record.kept if record else {}
+    unplanned = _UPDATE if record and "ampc.step" in context.model.metadata_props else _UNPLANNED
+    planned: dict[ir.Node, Decision] = {}
+    for site, decision in zip(plan.layout.sites, plan.decisions, strict=True) if plan else ():
+        planned.setdefault(site.node, decision)
+    rows = []
+    for node in members:
+        dtype, result = _precision(node), name_of(node.outputs[0]) if node.outputs else ""
+        found = planned.get(node)
+        if found is None and dtype == FLOAT and node.op_type not in ("Cast", "Shape", "Size"):
+            found = next((kept[v.name] for v in node.outputs if v.name in kept), unplanned)
+        precision = _NAMES[dtype] if dtype else _NOT_FLOAT
+        cause, detail = found[1:] if found else ("", "")
+        rows.append(NodeRow(name_of(node), op_name(node), precision, cause, detail, result))
+    return rows
+
+
+def _precision(node: ir.Node) -> ir.DataType | None:
+    """The type of a node's first float result, or failing that of its first float operand."""
+    for value in (*node.outputs, *node.inputs):
+        if (dtype := element_type(value)) in FLOATS:
+            return dtype
+    return None
+
+
+def _work(node: ir.Node) -> float:
+    """Multiplications, roughly: results, times the length of the sum behind each."""
+    results = max(map(elements, node.outputs))
+    first, second = operand(node, 0), operand(node, 1)
+    if "Conv" in node.op_type and (dims := dims_of(second)) and isinstance(dims[0], int):
+        sliding = elements(first) if node.op_type == "ConvTranspose" else results
+        return sliding * elements(second) / max(dims[0], 1)
+    if node.op_type in ("MatMul", "FusedMatMul") and (dims := dims_of(first)):
+        return results * elements(ir.Value(shape=ir.Shape(dims[-1:])))
+    return math.sqrt(results * elements(first) * elements(second))

@@ -1,0 +1,97 @@
+"""Reports for a terminal."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from ampc.passes.facts import Measurement
+from ampc.report.terminal import say, show_table, show_warnings
+
+if TYPE_CHECKING:
+    from ampc.report.summary import NodeRow, Report
+
+_PRECISIONS = ("float16", "bfloat16", "float32", "float64", "other")
+_MOST_OUTPUTS = 8
+
+
+def size_text(count: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} bytes"
+
+
+def check_lines(check: Measurement) -> Iterator[str]:
+    verdict = "within" if check.passed else "ABOVE"
+    inputs = "synthetic inputs" if check.synthetic else "your data"
+    batches = f"{check.batches} batch{'es' * (check.batches != 1)}"
+    where = "16-bit rounding emulated on the CPU" if check.device == "cpu" else "run on CUDA"
+    yield f"error     {check.error:.2g}, {verdict} the tolerance of {check.tolerance:g}"
+    yield f"checked   on {inputs} ({batches}), {where}"
+
+
+def summary_lines(report: Report) -> Iterator[str]:
+    is_step = any(name == "update" for name, _ in report.timings)
+    yield f"precision {report.dtype} at {report.level}, for {report.target}"
+    if report.check is not None:
+        yield from check_lines(report.check)
+        outputs = sorted(report.check.outputs, key=lambda found: -found.error)
+        for found in outputs[:_MOST_OUTPUTS] if len(outputs) > 1 or outputs[0].problem else ():
+            yield f"            {found.name}: {found.problem or format(found.error, '.2g')}"
+    elif not is_step:
+        yield "error     unchecked: the model was not run"
+    if report.headroom is not None:
+        yield f"headroom  tensors within a factor of {report.headroom:g} of overflow stay fp32"
+    if not is_step:
+        before = report.original_weight_bytes
+        ratio = f" ({report.weight_bytes / before:.2f} of {size_text(before)})" if before else ""
+        yield f"size      {size_text(report.weight_bytes)} of weights{ratio}"
+    if report.low_share is not None:
+        yield f"16 bits   {report.low_share:.1%} of MatMul and Conv work"
+    yield f"casts     {report.casts}"
+    examples: dict[str, NodeRow] = {}
+    for row in report.nodes:
+        if row.precision == "float32":
+            examples.setdefault(row.cause, row)
+    for number, (cause, count) in enumerate(report.fp32_causes.items()):
+        row = examples[cause]
+        label = "fp32" if number == 0 else ""
+        yield f"{label:<10}{count} for {cause}, such as {row.name}: {row.detail}"
+    if report.unknown_ops:
+        yield "unknown   " + ", ".join(f"{op} ({n})" for op, n in report.unknown_ops.items())
+    yield from (f"note      {note}" for note in report.notes)
+
+
+def show_report(report: Report) -> None:
+    show_warnings(report.warnings)
+    for line in summary_lines(report):
+        say(line)
+
+
+def show_op_counts(report: Report) -> None:
+    used = [name for name in _PRECISIONS if any(name in counts for counts in report.ops.values())]
+    rows = [(op, *(counts.get(name, 0) for name in used)) for op, counts in report.ops.items()]
+    show_table(("op", *used), rows)
+
+
+def show_reasons(report: Report) -> None:
+    kept = [row for row in report.nodes if row.precision == "float32" and row.cause]
+    first = {(row.cause, row.op): row for row in reversed(kept)}
+    counts = Counter((row.cause, row.op) for row in kept)
+    rows = [
+        (*key, count, first[key].name, first[key].detail) for key, count in sorted(counts.items())
+    ]
+    if rows:
+        show_table(("fp32 for", "op", "nodes", "first node", "why"), rows)
+
+
+def show_nodes(rows: Iterable[NodeRow]) -> None:
+    for row in rows:
+        why = f" ({row.cause}): {row.detail}" if row.cause else ""
+        say(f"{row.name}: {row.op} in {row.precision}{why}")
+
+
+def show_timings(report: Report) -> None:
+    show_table(("pass", "ms"), [(name, round(1000 * seconds)) for name, seconds in report.timings])

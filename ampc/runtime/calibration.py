@@ -1,0 +1,122 @@
+"""Running the original model once over its data, for its ranges and for outputs to compare with."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ampc.graph.query import nodes
+from ampc.runtime.compare import OutputError, compare_outputs
+from ampc.runtime.probe import synthetic_batches
+from ampc.runtime.runner import Feeds, Runner
+from ampc.runtime.session import RunError
+from ampc.runtime.trace import Trace, Tracer
+
+_IN_MEMORY = 16 * 2**20
+_ON_DISK = 4 * 2**30
+_PROBE_SECONDS = 60  # made-up inputs may never meet a Loop's condition
+
+
+class Baseline:
+    """A model's ranges on some batches, and the first 4 GB of those with its outputs, on disk."""
+
+    def __init__(self, model: ir.Model, device: str, synthetic: bool) -> None:
+        self.model = model
+        self.device = device
+        self.synthetic = synthetic
+        self.peaks: dict[str, float] = {}
+        self.batches_seen = 0
+        self._offsets: list[int] = []
+        self._spool = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._spool.close)
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def add(self, feeds: Feeds, trace: Trace, keep: bool) -> None:
+        self.batches_seen += 1
+        for name, peak in trace.peaks.items():
+            self.peaks[name] = max(peak, self.peaks.get(name, 0.0))
+        end = self._spool.seek(0, 2)
+        if keep and end < _ON_DISK:
+            self._offsets.append(end)
+            pickle.dump((dict(feeds), trace.outputs), self._spool, pickle.HIGHEST_PROTOCOL)
+
+    def batch(self, index: int) -> tuple[Feeds, dict[str, Any]]:
+        self._spool.seek(self._offsets[index])
+        found: tuple[Feeds, dict[str, Any]] = pickle.load(self._spool)  # written just above
+        return found
+
+    def errors(
+        self, candidate: ir.Model, indices: Iterable[int] | None = None
+    ) -> list[list[OutputError]]:
+        """Per batch, how far ``candidate`` is from the original under true rounding."""
+        runner = Runner(candidate, self.device)
+        limit = _time_limit(candidate) if self.synthetic else None
+        found = []
+        for index in range(len(self)) if indices is None else indices:
+            feeds, expected = self.batch(index)
+            try:
+                found.append(compare_outputs(expected, runner.run(feeds, limit)))
+            except RunError as error:  # an overflow can become an impossible shape or index
+                found.append([OutputError(name, math.inf, str(error)) for name in expected])
+        return found
+
+
+class CannotRun(Exception):
+    """The model cannot be checked here, which is no reason not to convert it."""
+
+
+def record_baseline(
+    model: ir.Model,
+    batches: Iterable[Feeds] | None,
+    device: str,
+    progress: Callable[[str], None],
+    keep_outputs: bool = True,
+) -> Baseline:
+    """With no ``batches``, uses the first synthetic inputs on which the model behaves."""
+    try:
+        tracer = Tracer(model, device)
+    except RunError as error:
+        for _ in batches or ():  # bad data is an error all the same
+            pass
+        raise CannotRun(str(error)) from error
+    if batches is not None:
+        baseline = Baseline(model, device, synthetic=False)
+        for number, feeds in enumerate(batches, 1):
+            if number % 50 == 0:
+                progress(f"calibrating on batch {number}")
+            baseline.add(feeds, tracer.run(feeds), keep_outputs)
+        return baseline
+    failure = "its inputs are of a kind that cannot be made up"
+    for attempt in synthetic_batches(model):
+        try:
+            traces = [tracer.run(feeds, _time_limit(model)) for feeds in attempt]
+        except RunError as error:
+            failure = str(error)
+            continue
+        if any(_has_nan(output) for trace in traces for output in trace.outputs.values()):
+            failure = "its outputs are not finite on them"
+            continue
+        baseline = Baseline(model, device, synthetic=True)
+        for feeds, trace in zip(attempt, traces, strict=True):
+            baseline.add(feeds, trace, keep_outputs)
+        return baseline
+    raise CannotRun(f"no valid synthetic input was found ({failure})")
+
+
+def _time_limit(model: ir.Model) -> float | None:
+    return _PROBE_SECONDS if any(node.op_type == "Loop" for node in nodes(model.graph)) else None
+
+
+def _has_nan(output: Any) -> bool:
+    """Minus infinity is left alone: log-probabilities and masks hold it on purpose."""
+    is_float = isinstance(output, np.ndarray) and output.dtype.kind == "f"
+    return is_float and not bool((output < np.inf).all())
