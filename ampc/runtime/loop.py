@@ -10,8 +10,8 @@ from ampc.graph.tensors import Array
 from ampc.runtime.batches import Batches, check_labels
 from ampc.runtime.checkpoint import FILE_NAME
 from ampc.runtime.dataset import Dataset
-from ampc.runtime.divergence import reason_to_stop
 from ampc.runtime.feeds import Note
+from ampc.runtime.overflow import reason_to_stop
 from ampc.runtime.ranks import Ranks
 from ampc.runtime.run_log import RunLog
 from ampc.runtime.run_settings import RunSettings

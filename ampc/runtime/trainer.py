@@ -21,10 +21,10 @@ from ampc.runtime.averaging import Average, Part, mean_loss
 from ampc.runtime.batches import Batches, each_batch, prepared, row_count
 from ampc.runtime.buffers import Buffer, Program
 from ampc.runtime.checkpoint import Checkpoint, Progress, checkpoint_file
-from ampc.runtime.divergence import diagnose
 from ampc.runtime.emulate import holds_low
 from ampc.runtime.export import trained_model
 from ampc.runtime.feeds import Feeds
+from ampc.runtime.overflow import diagnose
 from ampc.runtime.ranks import Ranks
 from ampc.runtime.session import resolve_device
 from ampc.support.errors import AmpcError, AmpcWarning, require_count, require_number
