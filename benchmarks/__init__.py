@@ -1,0 +1,1 @@
+"""Measures ampc beside its peers. docs/benchmarks.md gives the method and the results."""
