@@ -43,6 +43,8 @@ class Step:
     """The exact frozen weights of ``manifest.frozen``. After ``load``, see ``restore``."""
     report: Any = None
     """What the compiler decided, on a step that was just compiled."""
+    not_trained: tuple[str, ...] = ()
+    """The weights that ``train`` or ``freeze`` left out, on a step that was just compiled."""
 
     def __repr__(self) -> str:
         manifest = self.manifest

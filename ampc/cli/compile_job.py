@@ -1,0 +1,100 @@
+"""The work of 'ampc compile', apart from its flags so that --help need not import it."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ampc.api.decorate import decorate, finished_step
+from ampc.api.result import execute, sources_of
+from ampc.cli.common import print_json, status_line
+from ampc.cli.compile_settings import read_settings
+from ampc.report.terminal import say, show_table, show_warnings
+from ampc.report.text import show_report
+from ampc.support.errors import AmpcError, AmpcWarning, listing
+from ampc.support.files import check_outputs
+from ampc.training.manifest import GOOD_STEPS
+from ampc.training.step import Step, state_path
+
+
+def run(flags: Mapping[str, Any]) -> None:
+    for_decorate, for_minimize = read_settings(flags)
+    with warnings.catch_warnings(action="ignore", category=AmpcWarning):
+        amp = decorate(**for_decorate)  # its warnings are shown with the report's
+    pipeline = dataclasses.replace(amp.pipeline(**for_minimize), plugins=flags["plugin"] or ())
+    if flags["print_pipeline"]:
+        show_warnings(amp.cautions)
+        print(pipeline.to_toml(), end="")
+        return
+    output: Path | None = flags["output"]
+    if output is None:
+        raise AmpcError("name the step to write with -o")
+    extras = [flags["report"]] if flags["report"] else []
+    inputs = [path for path in (flags["model"], flags["config"], flags["weights"]) if path]
+    check_outputs([output, state_path(output), *extras], inputs)  # before the slow part
+    with status_line() as progress:
+        result = execute(pipeline, flags["model"], progress)
+        step = finished_step(result, amp.cautions)
+        written = [*reversed(step.files(output)), *extras]
+        check_outputs(written, [*inputs, *sources_of(result)])
+        progress("save")
+        step.save(output)
+        for path in extras:
+            result.save_report(path)
+    if flags["as_json"]:
+        print_json({"output": str(output), **_summary(step, output), **step.report.to_dict()})
+        return
+    _show_parameters(step)
+    for line in _lines(step):
+        say(line)
+    show_report(step.report)
+    say(f"wrote     {', '.join(map(str, written))}")
+
+
+def _summary(step: Step, output: Path) -> dict[str, Any]:
+    manifest = step.manifest
+    return {
+        "state_file": str(state_path(output)),
+        "loss": manifest.loss,
+        "inputs": [value.name for value in step.data_inputs],
+        "optimizer": manifest.optimizer,
+        "learning_rate": _start(step, manifest.learning_rate),
+        "loss_scale": _start(step, manifest.loss_scale) or 1.0,
+        "dynamic_loss_scaling": GOOD_STEPS in manifest.counters,
+        "parameters": {name: list(p.shape) for name, p in manifest.parameters.items()},
+        "frozen": list(step.not_trained),
+        "statistics": list(manifest.statistics),
+        "fingerprint": manifest.fingerprint,
+    }
+
+
+def _start(step: Step, name: str | None) -> float | None:
+    """By way of text, so that float32's 0.1 reads 0.1."""
+    return None if name is None else float(str(step.state[name].numpy()))
+
+
+def _show_parameters(step: Step) -> None:
+    parameters = step.manifest.parameters.items()
+    rows = [(name, " x ".join(map(str, p.shape)) or "scalar", p.size) for name, p in parameters]
+    show_table(("trained", "shape", "elements"), rows)
+    say("")
+
+
+def _lines(step: Step) -> Iterator[str]:
+    manifest, objective = step.manifest, step.manifest.objective
+    total = sum(parameter.size for parameter in manifest.parameters.values())
+    yield f"trained   {total:,} elements in {len(manifest.parameters)} tensors"
+    if step.not_trained:
+        yield f"frozen    {listing(step.not_trained)}"
+    if manifest.statistics:
+        yield f"state     {listing(manifest.statistics)}"
+    loss = f"{objective.kind} of {objective.prediction}" if objective else manifest.loss
+    yield f"loss      {loss}, from {', '.join(str(value.name) for value in step.data_inputs)}"
+    rate = _start(step, manifest.learning_rate)
+    update = "the model's own" if rate is None else f"{manifest.optimizer} at a rate of {rate:g}"
+    yield f"update    {update}"
+    kind = "dynamic, from" if GOOD_STEPS in manifest.counters else "fixed at"
+    yield f"scale     {kind} {_start(step, manifest.loss_scale) or 1:g}"

@@ -1,0 +1,39 @@
+"""The last touches to a step, once no pass will change it."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+from ampc.graph import marks
+from ampc.graph.edit import prune
+from ampc.graph.query import values_by_name
+from ampc.training import forward
+from ampc.training.draft import Draft
+from ampc.training.step import Step
+
+
+def finish_step(step: Step, draft: Draft) -> None:
+    """Drop the outputs that only held values in place, and store the forward model."""
+    model, manifest = step.model, step.manifest
+    named = values_by_name(model.graph)
+    results = (manifest.loss, manifest.found_inf, *draft.kept_outputs, *manifest.state.values())
+    model.graph.outputs[:] = [named[name] for name in dict.fromkeys(results) if name in named]
+    prune(model.graph)
+    for key in (marks.PARAMETERS, marks.ANY_TYPE_OUTPUTS):
+        model.meta.pop(key, None)
+
+    changing = {*manifest.parameters, *manifest.statistics}
+    weights = forward.large_weights(draft.forward, changing)
+    digests = {name: forward.digest(tensor) for name, tensor in weights.items()}
+    frozen = forward.locate(weights, digests, model)
+    model.metadata_props[forward.METADATA_KEY] = forward.pack(draft.forward, {*changing, *frozen})
+    step.originals = {name: weights[name] for name in frozen}
+    step.not_trained = draft.frozen
+    step.manifest = dataclasses.replace(
+        manifest,
+        model_id=forward.identity(draft.forward, changing, digests),
+        source=draft.source and Path(draft.source).name,
+        frozen=frozen,
+    )
+    step.seal()

@@ -1,0 +1,262 @@
+"""The second half of a step: widen, unscale, check, clip, decay, update, and move the scale.
+
+It is built after the cast pass, so every type here is explicit.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ampc.graph import marks
+from ampc.graph.builder import Builder, Tensor
+from ampc.graph.edit import hand_over_name, make_input
+from ampc.graph.query import ancestors, name_of, reads, values_by_name
+from ampc.graph.tensors import FLOAT, INT64, LOW_TYPES
+from ampc.support.settings import Settings
+from ampc.training import schedules
+from ampc.training.buckets import Member, fill_buckets, pack_gradients, packed_start, split, zeros
+from ampc.training.clipping import ClipGradByGlobalNorm, global_norm
+from ampc.training.draft import Draft
+from ampc.training.manifest import STEP_COUNT, Exchange, Manifest, Parameter, Span
+from ampc.training.optimizers import Optimizer, Scalars, require_flag
+from ampc.training.scaling import Scaler, is_finite, overflow_witness
+from ampc.training.state import State
+
+
+@dataclass(eq=False)
+class _Bucket:
+    name: str
+    members: list[Member]
+    settings: Optimizer
+    master: Tensor | None
+    low: Tensor | None
+    """The 16-bit state: a copy of the master's first members, or all that there is."""
+    scaled: Tensor
+    gradient: Tensor
+
+    @property
+    def sizes(self) -> list[int]:
+        return [member.size for member in self.members]
+
+
+def keeps_masters(
+    settings: Settings, master_weight: bool | None, warn: Callable[[str], None]
+) -> bool:
+    """Below O2 the parameters themselves are fp32, so there is nothing to choose."""
+    if master_weight is None or require_flag("master_weight", master_weight):
+        return True
+    if settings.level == "O2":
+        warn(
+            f"without master weights, an update smaller than half a {settings.dtype} step "
+            "of its weight is lost"
+        )
+    return settings.level != "O2"
+
+
+class Update:
+    """Adds the update to a model whose gradients are outputs."""
+
+    def __init__(self, model: ir.Model, draft: Draft, settings: Settings, scaler: Scaler) -> None:
+        self.model, self.draft, self.settings, self.scaler = model, draft, settings, scaler
+        self.named = values_by_name(model.graph)
+        notes = {marks.ROLE: marks.Role.UPDATE}
+        self.b = Builder(model, prefix="update", notes=notes)
+        self.ahead = Builder(model, before=model.graph[0], prefix="parameters", notes=notes)
+        self.state = State(self.b)
+        self.scale = None
+        if draft.scale is not None:
+            start = ir.Tensor(np.array(scaler.initial, np.float32))
+            self.scale = self.state.adopt(self.named[draft.scale], start)
+
+    def with_optimizer(self, optimizer: Optimizer, master_weight: bool) -> Manifest:
+        b, state = self.b, self.state
+        buckets = self._buckets(optimizer, master_weight)
+        gradients = [bucket.gradient for bucket in buckets]
+        bounded = [all(self.scaler.bounds(m.gradient.dtype) for m in u.members) for u in buckets]
+        needs_norm = any(isinstance(u.settings.grad_clip, ClipGradByGlobalNorm) for u in buckets)
+        magnitude = (global_norm if needs_norm else overflow_witness)(b, gradients, bounded)
+        finite = is_finite(magnitude)
+        count = self._count(finite)
+        rate = state.add("learning_rate", np.float32(optimizer.first_rate))
+        state.advance(rate)
+        factor = functools.cache(lambda clip: clip.factor(b, magnitude))
+        rule = functools.cache(
+            lambda group: group.rule(b, Scalars(rate * float(group.first_rate), finite, count))
+        )
+        parameters: dict[str, Parameter] = {}
+        for bucket in buckets:
+            group, grad = bucket.settings, bucket.gradient
+            if isinstance(group.grad_clip, ClipGradByGlobalNorm):
+                grad = grad * factor(group.grad_clip)
+            elif group.grad_clip is not None:
+                grad = group.grad_clip.apply(b, grad, bucket.sizes)
+            stored = bucket.master or bucket.low
+            assert stored is not None
+            slots = [state.add(f"{bucket.name}/{slot}", zeros(grad.shape)) for slot in group.slots]  # type: ignore[arg-type]
+            weights = stored.cast(FLOAT)
+            weights, next_slots = rule(group)(weights, group.regularized(b, weights, grad), slots)
+            self._store(bucket, weights)
+            for slot, next_slot in zip(slots, next_slots, strict=True):
+                state.advance(slot, next_slot)
+            parameters |= _describe(bucket, stored, slots)
+        schedule = optimizer.learning_rate
+        is_built_in = type(schedule) in schedules.KINDS.values()
+        return self._finish(
+            finite,
+            [bucket.scaled.name for bucket in buckets],
+            {name: parameters[name] for name in self.draft.parameters},
+            learning_rate=rate.name,
+            optimizer=optimizer.kind,
+            schedule=schedules.to_table(schedule) if is_built_in else None,  # type: ignore[arg-type]
+        )
+
+    def around_own_update(self) -> Manifest:
+        """For a model that updates its parameters itself, from gradients that are now unscaled."""
+        draft = self.draft
+        gradients = [self.b.wrap(self.named[name]) for name in draft.own_update.values()]
+        finite = is_finite(overflow_witness(self.b, gradients, [False] * len(gradients)))
+        self._count(finite)
+        parameters = {
+            name: Parameter(name, 0, start.shape.numpy(), gradient=Span(draft.own_update[name]))
+            for name, start in draft.parameters.items()
+        }
+        return self._finish(finite, list(draft.gradients.values()), parameters)
+
+    def _buckets(self, optimizer: Optimizer, master_weight: bool) -> list[_Bucket]:
+        draft = self.draft
+        groups: dict[tuple[Optimizer, bool], list[Member]] = {}
+        for name, group in optimizer.by_parameter(draft.parameters).items():
+            gradient = self.named[draft.gradients[name]]
+            member = Member(self.named[name], gradient, draft.parameters[name])
+            has_master = master_weight or not member.is_low
+            groups.setdefault((group, has_master), []).append(member)
+        capacity = optimizer.bucket_size if optimizer.use_multi_tensor else 0
+        buckets: list[_Bucket] = []
+        for (group, has_master), members in groups.items():
+            for packed in fill_buckets(members, capacity):
+                name = packed[0].name if len(packed) == 1 else f"bucket{len(buckets)}"
+                master, low = self._unpack(name, packed, has_master)
+                scaled = pack_gradients(self.b, packed)
+                gradient = scaled if self.scale is None else scaled / self.scale
+                buckets.append(_Bucket(name, packed, group, master, low, scaled, gradient))
+        return buckets
+
+    def _unpack(
+        self, name: str, members: list[Member], has_master: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Make a bucket's state, and have the graph read each parameter from it."""
+        b, dtype = self.ahead, LOW_TYPES[self.settings.dtype]
+        narrow = [member for member in members if member.is_low]
+        wide = members[len(narrow) :]
+        boundary = sum(member.size for member in narrow)
+        master = low = None
+        if has_master:
+            master = b.wrap(self.state.add(f"{name}/master", packed_start(members, FLOAT)))
+        if narrow and self.settings.level == "O2":
+            low = b.wrap(self.state.add(f"{name}/low", packed_start(narrow, dtype)))
+        wide_sizes = [member.size for member in wide]
+        head, pieces = low, []
+        if master is not None and low is None:
+            pieces = split(b, master, [boundary] * bool(narrow) + wide_sizes)
+            head = pieces.pop(0).cast(dtype) if narrow else None
+        elif wide:
+            pieces = split(b, b.Slice(master, [boundary], [boundary + sum(wide_sizes)]), wide_sizes)
+        if head is not None:
+            pieces = split(b, head, [member.size for member in narrow]) + pieces
+        graph = self.model.graph
+        for member, piece in zip(members, pieces, strict=True):
+            old, new = member.value, b.Reshape(piece, list(member.start.shape.numpy())).value
+            make_input(graph, old).replace_all_uses_with(new, replace_graph_outputs=True)
+            graph.inputs.remove(old)
+            new.name = old.name
+        return master, low
+
+    def _store(self, bucket: _Bucket, weights: Tensor) -> None:
+        if bucket.master is not None:
+            self.state.advance(bucket.master, weights)
+        if bucket.low is not None:
+            if bucket.low.shape != (sum(bucket.sizes),):
+                weights = self.b.Slice(weights, [0], list(bucket.low.shape))
+            self.state.advance(bucket.low, weights.cast(bucket.low.dtype))
+
+    def _count(self, finite: Tensor) -> Tensor:
+        count = self.state.counter(STEP_COUNT, np.int64(0))
+        return self.state.advance(count, count + finite.cast(INT64))
+
+    def _finish(
+        self, finite: Tensor, scaled: list[str], parameters: dict[str, Parameter], **more: object
+    ) -> Manifest:
+        draft = self.draft
+        statistics = self._gate_model_state(finite)
+        if self.scale is not None:
+            self.scaler.advance(self.state, self.scale, finite)
+        return Manifest(
+            state=self.state.outputs,
+            loss=draft.loss,
+            found_inf=self.b.output(~finite, "found_inf").name,
+            loss_scale=draft.scale,
+            parameters=parameters,
+            dtype=self.settings.dtype,
+            level=self.settings.level,
+            master_grad=draft.master_grad,
+            counters=self.state.counters,
+            statistics={name: name for name in draft.state if name not in parameters},
+            exchange=Exchange(tuple(scaled), tuple(statistics)),
+            denominator=draft.denominator,
+            objective=draft.objective,
+            **more,  # type: ignore[arg-type]
+        )
+
+    def _gate_model_state(self, finite: Tensor) -> list[str]:
+        """Keep the model's own state on a skipped step. Returns what comes from the first half."""
+        draft, b = self.draft, self.b
+        data = {
+            value
+            for value in self.model.graph.inputs
+            if value.name not in self.state.starts and value.name not in draft.state
+        }
+        statistics = []
+        for name, output in draft.state.items():
+            now = self.state.adopt(self.named[name], draft.starts[name])
+            pending = self.named[output]
+            if now.dtype == ir.DataType.BOOL:  # which CUDA's Where does not take
+                gated = (finite & pending) | (~finite & now)
+            else:
+                gated = b.Where(finite, pending, now)
+            gated = self.state.advance(now, gated)
+            hand_over_name(self.model, pending, gated.value, "/pending")
+            self.state.outputs[name] = gated.name
+            if pending.dtype == FLOAT and _comes_from_the_batch(pending, data):
+                statistics.append(name_of(pending))
+        return statistics
+
+
+def _comes_from_the_batch(value: ir.Value, data: set[ir.Value]) -> bool:
+    node = value.producer()
+    if node is None or marks.role(node) is marks.Role.UPDATE:
+        return False
+    return any(read in data for source in ancestors([value]) for read in reads(source))
+
+
+def _describe(bucket: _Bucket, stored: Tensor, slots: Sequence[Tensor]) -> dict[str, Parameter]:
+    copy = bucket.low if bucket.master is not None else None
+    names = dict(zip(bucket.settings.slots, slots, strict=True))
+    return {
+        member.name: Parameter(
+            stored.name,
+            offset,
+            member.start.shape.numpy(),
+            low=Span(copy.name, offset) if copy is not None and member.is_low else None,
+            slots={slot: Span(tensor.name, offset) for slot, tensor in names.items()},
+            gradient=Span(bucket.gradient.name, offset),
+        )
+        for member, offset in zip(
+            bucket.members, itertools.accumulate(bucket.sizes, initial=0), strict=False
+        )
+    }
