@@ -39,6 +39,8 @@ def normalize(model: ir.Model) -> None:
         _copy_outer_outputs(model, graph)
     if model.functions:
         _inline_functions(model)
+    if any(node.domain == "com.microsoft" for node in nodes(model.graph)):
+        model.opset_imports.setdefault("com.microsoft", 1)  # ONNX Runtime's optimizer may omit it
     if not _is_sorted(model.graph, set()):
         _sort(model.graph)
     _make_names_unique(model)

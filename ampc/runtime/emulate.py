@@ -101,13 +101,11 @@ def _round_result(model: ir.Model, value: ir.Value, dtype: ir.DataType) -> None:
     hand_over_name(model, value, rounded, "/exact")
     value.replace_all_uses_with(rounded, replace_graph_outputs=True)
     narrow = ir.val(fresh_name(model, f"{rounded.name}/low"), dtype, value.shape)
-    producer.append(
-        [
-            ir.node("Cast", [source], {"to": int(target.dtype)}, outputs=[target], name=target.name)
-            for source, target in ((value, narrow), (narrow, rounded))
-            if target.dtype is not None
-        ]
-    )
+    down = ir.node("Cast", [value], {"to": int(dtype)}, outputs=[narrow])
+    up = ir.node("Cast", [narrow], {"to": int(FLOAT)}, outputs=[rounded])
+    for cast in (down, up):  # a value's name may be a node's too
+        cast.name = fresh_name(model, f"{rounded.name}/round")
+    producer.append([down, up])
 
 
 def _round_inside(model: ir.Model, node: ir.Node, dtype: ir.DataType) -> None:
