@@ -134,7 +134,7 @@ def _expand_all(b: Builder, roots: list[ir.Value], sources: Sequence[ir.Value], 
     """Rewrite what lies between ``sources`` and ``roots`` into ops that have rules."""
     while True:
         active = dependents(b.graph, sources)
-        needed = ancestors(roots, stop=lambda value: value not in active)
+        needed = ancestors(root for root in roots if root in active)
         replaced: dict[ir.Value, ir.Value] = {}
         for node in [node for node in b.graph if node in needed and _is_active(node, active)]:
             try:

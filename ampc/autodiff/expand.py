@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from ampc.autodiff.copying import copy_nodes
 from ampc.autodiff.table import EXPANSIONS, RULES, Forward, Gradients, as_list
+from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.dims import dims_of
 from ampc.graph.edit import hand_over_name, remove_node
@@ -28,10 +30,13 @@ def expand(model: ir.Model, node: ir.Node, warn: Callable[[str], None]) -> dict[
 
 def replace_results(b: Builder, node: ir.Node, built: Gradients) -> dict[ir.Value, ir.Value]:
     """Remove ``node``, giving its results' names and readers to those that were built."""
-    replaced = {}
+    replaced: dict[ir.Value, ir.Value] = {}
     for old, tensor in zip(node.outputs, as_list(built), strict=False):
         if old.name and tensor is not None:
-            new = replaced[old] = b.Identity(tensor).value  # a value of its own, to take the name
+            source = tensor.value.producer()
+            is_new = source is not None and node in marks.lineage(source)
+            is_free = is_new and tensor.value not in replaced.values()
+            new = replaced[old] = (tensor if is_free else b.Identity(tensor)).value
             if dims_of(old) is not None:
                 new.shape = old.shape
             hand_over_name(b.model, old, new, "/replaced")
@@ -63,21 +68,19 @@ def _function_body(op: Forward) -> list[Tensor | None] | None:
     copies = dict(zip(function.inputs, actual, strict=False))
     copy_nodes(op.b, function.graph, copies)
     built = {value.name: copies[value] for value in function.outputs}
-    return [(new := built.get(name)) and op.b.wrap(new) for name in declared]
+    return [op.b.wrap(new) if (new := built.get(name)) else None for name in declared]
 
 
-def _function_proto(
-    schema: onnx.defs.OpSchema, node: ir.Node, opset: int
-) -> onnx.FunctionProto | None:
+def _function_proto(schema: Any, node: ir.Node, opset: int) -> onnx.FunctionProto | None:
     plain, tailored = (
         schema.function_opset_versions,
         schema.context_dependent_function_opset_versions,
-    )  # type: ignore[attr-defined]
+    )
     version = max((v for v in (*plain, *tailored) if v <= opset), default=None)
     if version is None:
         return None
     if version in plain:
-        data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+        data = schema.get_function_with_opset_version(version)
     else:
         types = [onnx.TypeProto() for _ in node.inputs]
         for kind, value in zip(types, node.inputs, strict=True):
@@ -85,7 +88,7 @@ def _function_proto(
                 ir.serde.serialize_type_into(kind, value.type)
                 if value.shape is not None:
                     ir.serde.serialize_shape_into(kind, value.shape)
-        data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
+        data = schema.get_context_dependent_function_with_opset_version(
             version,
             ir.serde.serialize_node(node).SerializeToString(),
             [kind.SerializeToString() for kind in types],

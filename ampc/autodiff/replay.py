@@ -6,11 +6,12 @@ import onnx_ir as ir
 
 from ampc.autodiff.copying import Copies, copy_graph, copy_node, copy_nodes, fill_graph, start_graph
 from ampc.autodiff.rules.random import masked
-from ampc.autodiff.saving import SAVED, is_random
+from ampc.autodiff.saving import SAVED
 from ampc.autodiff.shapes import assume_shape
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.dims import dims_of
 from ampc.graph.edit import set_attribute, value_like
+from ampc.graph.ops import is_random
 from ampc.graph.query import attribute, name_of
 
 
@@ -29,7 +30,7 @@ def replay(b: Builder, graph: ir.Graph, copies: Copies) -> None:
         elif not is_random(node):
             return False
         elif node.op_type == "Dropout":
-            x, ratio, training = (v and at.wrap(copies.get(v) or v) for v in node.inputs)
+            x, ratio, training = (at.wrap(copies.get(v) or v) if v else None for v in node.inputs)
             mask = copies[node.outputs[1]]
             assert x and training and mask
             copies[node.outputs[0]] = masked(x, at.wrap(mask), ratio, training).value

@@ -5,28 +5,24 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ampc.autodiff.expand import replace_results
-from ampc.autodiff.rules.random import may_drop, second_result
+from ampc.autodiff.rules.random import second_result
 from ampc.autodiff.shapes import zeros
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.control_flow import ties
 from ampc.graph.dims import dims_of
 from ampc.graph.edit import fresh_name
-from ampc.graph.query import attribute, name_of, nodes, op_name, reads, subgraphs
+from ampc.graph.ops import is_random
+from ampc.graph.query import attribute, name_of, nodes, reads, subgraphs
 from ampc.graph.tensors import BOOL
-from ampc.rewrites.simplify import RANDOM_OPS
 from ampc.support.errors import AmpcError
 
 SAVED = "ampc.saved"
 """In a node's ``meta``: for values of its subgraphs, the results of the node that hold them."""
 
 
-def is_random(node: ir.Node) -> bool:
-    return may_drop(node) if op_name(node) == "Dropout" else op_name(node) in RANDOM_OPS
-
-
 def with_saved(b: Builder, node: ir.Node, wanted: list[ir.Value]) -> list[Tensor]:
-    """Build ``node`` again, to return ``wanted`` and its random draws too. Gives its old results."""
+    """Rebuild ``node`` to return ``wanted`` and its random draws too. Gives its old results."""
     wanted = [*wanted, *(draw for graph in subgraphs(node) for draw in _draws(b.model, graph))]
     inputs = list(node.inputs)
     slots: list[ir.Value] = list(node.outputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ampc.autodiff.shapes import (
     Size,
@@ -40,7 +41,7 @@ class Window:
     @classmethod
     def stated(cls, op: Forward) -> Window:
         """From the attributes, leaving ``auto_pad`` aside."""
-        kernel = list(op.attribute("kernel_shape") or op.inputs[1].shape[2:])
+        kernel: list[Any] = list(op.attribute("kernel_shape") or op.inputs[1].shape[2:])
         if not all(isinstance(length, int) for length in kernel):
             raise AmpcError("its kernel's size is known only at run time")
         n = len(kernel)

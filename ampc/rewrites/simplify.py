@@ -8,21 +8,17 @@ import onnx_ir as ir
 
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
-from ampc.graph.dims import dims_of
-from ampc.graph.edit import prune, replace_value
-from ampc.graph.query import name_of, op_name, results, subgraphs
+from ampc.graph.edit import prune, take_over
+from ampc.graph.ops import is_random
+from ampc.graph.query import element_type, name_of, op_name, results, subgraphs
 from ampc.graph.schemas import signature_of
-from ampc.graph.tensors import small_constant
+from ampc.graph.tensors import FLOATS, small_constant
 from ampc.rewrites.simplify_algebra import REWRITES
 from ampc.rewrites.simplify_shapes import Sizes
 
-RANDOM_OPS = frozenset(
-    {"Bernoulli", "Dropout", "Multinomial"}
-    | {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
-)
-
 _KEPT_MARKS = (marks.ROLE, marks.KEEP_FP32, marks.SUMS_GRADIENTS)
 _COMMUTATIVE = {"Add", "Mul"}
+_MOST_ORIGINS = 64  # keeps the work linear where thousands of nodes merge into one
 _ROUNDS = 2  # a rewrite that needs a value to have one reader sees that only after a pruning
 
 
@@ -53,7 +49,7 @@ def _visit(
     if _is_pure(model, node):
         b = _Recording(model, node)
         new = sizes.fold(b, node) or _rewrite(b, node)
-        if new is not None and _redirect(model, node.outputs[0], new.value):
+        if new is not None and _redirect(b, node, new.value):
             return b.built
         if _share(model, node, seen):
             return []
@@ -78,7 +74,7 @@ class _Recording(Builder):
 def _is_pure(model: ir.Model, node: ir.Node) -> bool:
     if marks.AT_INFERENCE in node.meta or node.domain or subgraphs(node) or not node.outputs:
         return False
-    return node.op_type not in RANDOM_OPS and signature_of(node, model.opset_imports) is not None
+    return not is_random(node) and signature_of(node, model.opset_imports) is not None
 
 
 def _rewrite(b: Builder, node: ir.Node) -> Tensor | None:
@@ -88,17 +84,25 @@ def _rewrite(b: Builder, node: ir.Node) -> Tensor | None:
     return None
 
 
-def _redirect(model: ir.Model, old: ir.Value, new: ir.Value) -> bool:
-    """An output is replaced only by a new value, so that no other name is lost."""
-    if new.producer() is not None and dims_of(new) is None:
-        new.shape = old.shape
-    if not old.is_graph_output():
-        old.replace_all_uses_with(new)
-    elif new.uses() or new.producer() is None or new.is_graph_output():
+def _redirect(b: _Recording, node: ir.Node, new: ir.Value) -> bool:
+    """A new value takes the old one's name. An output is replaced by no other kind."""
+    old, source = node.outputs[0], new.producer()
+    if source in b.built:
+        take_over(b.model, old, new)
+    elif old.is_graph_output():
         return False
     else:
-        replace_value(model, old, new)
+        old.replace_all_uses_with(new)
+        if source is not None:
+            _inherit(source, node)
     return True
+
+
+def _inherit(heir: ir.Node, node: ir.Node) -> None:
+    """Let a user's choice for a node that goes hold for the one that stands for it."""
+    if marks.role(heir) == marks.role(node) and element_type(node.outputs[0]) in FLOATS:
+        origins = (*heir.meta.get(marks.ORIGINS, ()), *marks.lineage(node))
+        heir.meta[marks.ORIGINS] = tuple(dict.fromkeys(origins))[:_MOST_ORIGINS]
 
 
 def _share(model: ir.Model, node: ir.Node, seen: dict[Hashable, ir.Node]) -> bool:
@@ -113,14 +117,14 @@ def _share(model: ir.Model, node: ir.Node, seen: dict[Hashable, ir.Node]) -> boo
         tuple(bool(value.name) for value in node.outputs),
         marks.KEEP_FP32 in node.meta,
         marks.SUMS_GRADIENTS in node.meta,
+        marks.FILLS_MASK in node.meta,
     )
     first = seen.setdefault(key, node)
     if first is node or any(value.is_graph_output() for value in node.outputs):
         return False
     if marks.role(first) not in (marks.role(node), marks.Role.FORWARD, marks.Role.LOSS):
         return False
-    if marks.role(first) == marks.role(node):  # a user's choice for either holds for both
-        first.meta[marks.ORIGINS] = (*first.meta.get(marks.ORIGINS, ()), *marks.lineage(node))
+    _inherit(first, node)
     for old, new in zip(node.outputs, first.outputs, strict=True):
         old.replace_all_uses_with(new)
     return True

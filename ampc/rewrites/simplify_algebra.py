@@ -83,7 +83,7 @@ def _neutral_operand(b: Builder, node: ir.Node) -> Tensor | None:
 @_rewrites("Neg")
 def _double_negation(b: Builder, node: ir.Node) -> Tensor | None:
     inner = _source(node.inputs[0], "Neg")
-    return inner and b.wrap(operands(inner)[0])
+    return None if inner is None else b.wrap(operands(inner)[0])
 
 
 @_rewrites(*_VIEWS)
@@ -112,7 +112,7 @@ def _computed_target(b: Builder, node: ir.Node) -> Tensor | None:
 
 
 def _constant_target(source: Dims | None, wanted: Dims | None) -> list[int] | None:
-    """A Reshape's operand in which 0 copies a size or -1 infers one; never both, for empty tensors."""
+    """A target in which 0 copies sizes or -1 infers one. With both, empty tensors would fail."""
     if wanted is None or 0 in wanted:
         return None
     free = [axis for axis, dim in enumerate(wanted) if not isinstance(dim, int)]

@@ -1,4 +1,5 @@
 """Small graphs that exercise each gradient rule over its attributes."""
+# ruff: noqa: E501  (one case to a line)
 
 import numpy as np
 
@@ -48,6 +49,10 @@ ELEMENTWISE = [
     case("d = Cast<to=11>(x) e = Mul(d, d) y = CastLike(e, x)", x=(2, 3)),
     case("i = Cast<to=7>(x) f = Cast<to=1>(i) y = Mul(f, x)", x=(2, 3)),
     *(case(f"y = com.microsoft.{op}(x, c)", x=(2, 3), c=(3,)) for op in ("BiasGelu", "FastGelu")),
+    *(
+        case(f"r = {op}<seed=1.0>(x) z = Sub(r, r) y = Add(x, z)", x=POSITIVE / 2)
+        for op in ("Bernoulli", "RandomNormalLike", "RandomUniformLike")
+    ),
     case("y = Dropout(x)", x=(2, 3)),
     case("r = Constant<value_float=0.5>() y = Dropout(x, r, t)", x=(2, 3), t=A(False)),
 ]

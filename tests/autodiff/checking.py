@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -85,9 +85,9 @@ def between(low, high, *shape):
     return spaced(np.random.default_rng(len(shape)), shape, low, high)
 
 
-def session(proto, optimize=False):
+def session(proto, optimize=False, threads=1):
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     providers = ["CPUExecutionProvider"]
@@ -120,8 +120,8 @@ def with_gradients(proto, parameters, lean=True):
     return model
 
 
-def run(model, feeds):
-    opened = session(to_proto(model), optimize=True)
+def run(model, feeds, threads=1):
+    opened = session(to_proto(model), optimize=True, threads=threads)
     names = [output.name for output in opened.get_outputs()]
     return dict(zip(names, opened.run(None, feeds), strict=True))
 
@@ -138,9 +138,9 @@ def differences(function, feeds, name, rng):
 
 
 def check(case, reference=None):
-    """Check the static and the dynamic form, and return both models."""
+    """Check the static and the dynamic form, and return both. ``reference`` is equivalent text."""
     feeds, rng = case.feeds(), np.random.default_rng(0)
-    forward = session(reference or case.proto(dynamic=False))
+    forward = session(replace(case, text=reference or case.text).proto(dynamic=False))
     names = [output.name for output in forward.get_outputs()]
     results = dict(zip(names, forward.run(None, feeds), strict=True))
     weights = {

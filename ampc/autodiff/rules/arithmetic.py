@@ -138,19 +138,9 @@ def exp(op: Forward, dy: Tensor) -> Gradients:
     return dy * op.y
 
 
-@gradient_rule("Expm1")
-def expm1(op: Forward, dy: Tensor) -> Gradients:
-    return dy * op.b.Exp(op.x)
-
-
 @gradient_rule("Log")
 def log(op: Forward, dy: Tensor) -> Gradients:
     return dy / op.x
-
-
-@gradient_rule("Log1p")
-def log1p(op: Forward, dy: Tensor) -> Gradients:
-    return dy / (op.x + 1)
 
 
 @gradient_rule("Erf")

@@ -114,7 +114,7 @@ def loop(op: Forward, *given: Tensor | None) -> Gradients:
     for tie in sliced.values():
         inner.output(found[tie.defined[0]])
     number = len(initial) + len(sliced)
-    results = iter(b.multi("Loop", number, trips, None, *initial, body=inner.graph))
+    results = iter(b.multi("Loop", number, trips, True, *initial, body=inner.graph))
 
     by_input = {tie.reads[0].position: next(results) for tie in carried}
     by_capture = {value: next(results) for value in summed}

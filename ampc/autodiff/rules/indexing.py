@@ -76,7 +76,9 @@ def _row_numbers(indices: Tensor, x: Tensor, batch_dims: int = 0) -> tuple[Tenso
 
 def _are_distinct(indices: Tensor) -> bool:
     stated = small_constant(indices.value)
-    return stated is not None and (stated >= 0).all() and np.unique(stated).size == stated.size
+    return (
+        stated is not None and bool((stated >= 0).all()) and np.unique(stated).size == stated.size
+    )
 
 
 @gradient_rule("Gather")
@@ -152,8 +154,8 @@ def scatter(op: Forward, dy: Tensor) -> Gradients:
         stays, wins = (b.Equal(*p).cast(dy.dtype) for p in ((data, best), (updates, take(best))))
         share = dy / put(stays, wins, "add")
         return share * stays, None, take(share) * wins
-    d_updates = take(dy) if op.needs(2) else None
-    if d_updates is not None and not _are_distinct(indices):
+    d_updates = take(dy)
+    if op.needs(2) and not _are_distinct(indices):
         d_updates = b.Where(_survivors(data, updates, put, take), d_updates, 0)
     return put(dy, zeros_like(updates)), None, d_updates
 

@@ -72,7 +72,7 @@ def fused_matmul(op: Forward) -> Gradients:
         if op.attribute(f"transBatch{side}"):
             x = transpose(x, [*range(1, x.rank - 1), 0, x.rank - 1])
         factors.append(_swapped(x) if op.attribute(f"trans{side}") and x.rank > 1 else x)
-    return (factors[0] @ factors[1]) * op.attribute("alpha", 1.0)
+    return (factors[0] @ factors[1]) * float(op.attribute("alpha", 1.0))
 
 
 @gradient_rule("Einsum")

@@ -7,7 +7,8 @@ import onnx_ir as ir
 from ampc.autodiff.table import FLAT, Forward, Gradients, gradient_rule
 from ampc.graph.builder import Tensor
 from ampc.graph.edit import fresh_name
-from ampc.graph.query import name_of, operand
+from ampc.graph.ops import is_random
+from ampc.graph.query import name_of
 from ampc.graph.tensors import BOOL, scalar_constant
 
 FLAT.update(("Bernoulli", "RandomNormalLike", "RandomUniformLike"))
@@ -20,11 +21,6 @@ def second_result(model: ir.Model, node: ir.Node, dtype: ir.DataType) -> ir.Valu
     second.name = second.name or fresh_name(model, f"{name_of(node)}:1")
     second.type, second.shape = ir.TensorType(dtype), first.shape
     return second
-
-
-def may_drop(dropout: ir.Node) -> bool:
-    training, ratio = operand(dropout, 2), operand(dropout, 1)
-    return training is not None and scalar_constant(training) != 0 and scalar_constant(ratio) != 0
 
 
 def masked(x: Tensor, mask: Tensor, ratio: Tensor | None, training: Tensor) -> Tensor:
@@ -43,7 +39,7 @@ def masked(x: Tensor, mask: Tensor, ratio: Tensor | None, training: Tensor) -> T
 
 @gradient_rule("Dropout")
 def dropout(op: Forward, dy: Tensor) -> Gradients:
-    if not may_drop(op.node):
+    if not is_random(op.node):
         return dy
     mask = op.b.wrap(second_result(op.b.model, op.node, BOOL))
     return masked(dy, mask, op.optional(1), op.inputs[-1])

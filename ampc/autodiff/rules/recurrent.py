@@ -42,7 +42,7 @@ class _Cell:
         self, b: Builder, state: list[Tensor], fed: Tensor, live: Tensor | None
     ) -> list[Tensor]:
         """The next state, then the step's output. ``live`` says which sequences have not ended."""
-        advance = {"LSTM": self._lstm, "GRU": self._gru, "RNN": self._rnn}[self.op.node.op_type]
+        advance: Callable[..., list[Tensor]] = getattr(self, f"_{self.op.node.op_type.lower()}")
         following = advance(b, b.wrap(fed), *map(b.wrap, state))
         if live is None:
             return [*following, following[0]]
@@ -57,8 +57,8 @@ class _Cell:
         return [self._gate(0, b.Gemm(h, self.recurrence[0], fed, transB=1))]
 
     def _gru(self, b: Builder, fed: Tensor, h: Tensor) -> list[Tensor]:
-        width = self.op.attribute("hidden_size") or self.recurrence[1].shape[0]
-        fed_gates, fed_hidden = b.multi("Split", 2, fed, [2 * width, width], axis=1)
+        width = size(self.recurrence[1], 0)
+        fed_gates, fed_hidden = b.multi("Split", 2, fed, b.vector(2 * width, width), axis=1)
         gates = self._gate(0, b.Gemm(h, self.recurrence[0], fed_gates, transB=1))
         update, reset = _split(gates, 2, axis=1)
         if self.op.attribute("linear_before_reset"):

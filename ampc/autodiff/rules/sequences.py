@@ -19,7 +19,7 @@ def _items(sequence: ir.Value | None) -> list[ir.Value] | None:
         sequence, item = operands(node)
         appended.append(item)
     node = produced_by(sequence, "SequenceConstruct", "SequenceEmpty")
-    return node and operands(node) + appended[::-1]
+    return None if node is None else operands(node) + appended[::-1]
 
 
 @expansion("ConcatFromSequence")
