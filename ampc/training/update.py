@@ -99,7 +99,7 @@ class Update:
             stored = bucket.master or bucket.low
             assert stored is not None
             slots = [state.add(f"{bucket.name}/{slot}", zeros(grad.shape)) for slot in group.slots]  # type: ignore[arg-type]
-            weights = stored.cast(FLOAT)
+            weights = b.wrap(stored).cast(FLOAT)
             weights, next_slots = rule(group)(weights, group.regularized(b, weights, grad), slots)
             self._store(bucket, weights)
             for slot, next_slot in zip(slots, next_slots, strict=True):
