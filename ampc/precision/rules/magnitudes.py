@@ -146,5 +146,7 @@ def _is_extreme(scene: Scene, site: Site, value: ir.Value, size: float) -> bool:
     floor = smallest_normal(scene.layout.dtype) * _MARGIN
     if size == 0 or floor <= size <= scene.limit / _MARGIN:
         return False
+    if size < floor and marks.role(site.node) == marks.Role.BACKWARD:
+        return False  # a small gradient is the loss scale's to lift
     # A mask measures as zero on a batch without padding, so only a product's measure is trusted.
     return is_light(site) or scene.peak(value) is None
