@@ -52,15 +52,15 @@ def fill_buckets(members: Iterable[Member], capacity: int) -> list[list[Member]]
         return [ordered] if ordered else []
     buckets: list[list[Member]] = []
     for _, alike in itertools.groupby(ordered, key=lambda member: member.kind):
-        room = 0
+        filling, room = list[Member](), -1
         for member in alike:
             if member.size > capacity // 2:  # alone, it needs no copy in or out
-                buckets.insert(0, [member])
+                buckets.append([member])
                 continue
             if member.size > room:
-                buckets.append([])
-                room = capacity
-            buckets[-1].append(member)
+                filling, room = [], capacity
+                buckets.append(filling)
+            filling.append(member)
             room -= member.size
     return buckets
 
@@ -97,7 +97,5 @@ def packed_start(members: Sequence[Member], dtype: ir.DataType) -> Any:
     return ir.LazyTensor(build, dtype=dtype, shape=ir.Shape([size]))
 
 
-def zeros(shape: Sequence[int], dtype: ir.DataType = FLOAT) -> Any:
-    return ir.LazyTensor(
-        lambda: ir.Tensor(np.zeros(shape, dtype.numpy())), dtype=dtype, shape=ir.Shape(shape)
-    )
+def zeros(size: int) -> Any:
+    return ir.LazyTensor(lambda: ir.Tensor(np.zeros(size, np.float32)), FLOAT, ir.Shape([size]))

@@ -28,8 +28,8 @@ def from_table(table: Any, where: str = "optimizer") -> Optimizer:
     """From a table with a ``kind``, or that word alone. An ``Optimizer`` is returned as it is."""
     if isinstance(table, Optimizer):
         return table
-    settings = {"kind": table} if isinstance(table, str) else as_table(table, where)
-    settings = _objects({"kind": "adamw", **settings})
+    given = {"kind": table} if isinstance(table, str) else as_table(table, where)
+    settings = _objects({"kind": "adamw", **given})
     if isinstance(rate := settings.get("learning_rate"), Mapping):
         settings["learning_rate"] = schedules.from_table(rate, f"{where}: learning_rate")
     if isinstance(groups := settings.get("parameters"), list):
@@ -46,8 +46,11 @@ def to_table(item: Any) -> Any:
     if callable(item):
         return item
     if dataclasses.is_dataclass(item):
-        settings = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
-        given = {k: v for k, v in settings.items() if v is not None or k == "weight_decay"}
+        given = {
+            field.name: getattr(item, field.name)
+            for field in dataclasses.fields(item)
+            if getattr(item, field.name) is not None or field.default is not None
+        }
         return to_table({"kind": item.kind, **given})  # type: ignore[union-attr]
     if isinstance(item, Mapping):
         return {

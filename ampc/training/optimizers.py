@@ -1,16 +1,11 @@
-"""The optimizers: their settings, and their formulas as graph code.
-
-A skipped step must leave every bit of state alone. Selecting each new tensor against the old one
-would read both in full, so a rule is instead given a gradient of -0.0, the one number whose
-addition changes nothing, and selects only its scalars and the amount that it subtracts.
-"""
+"""The optimizers: their settings, and their formulas as graph code."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -28,20 +23,14 @@ Rule = Callable[[Tensor, Tensor, Sequence[Tensor]], tuple[Tensor, list[Tensor]]]
 _NOT_BY_GROUP = ("parameters", "use_multi_tensor", "bucket_size")
 
 
-class Scalars(NamedTuple):
-    rate: Tensor
-    finite: Tensor
-    """False on a step that is skipped."""
-    count: Tensor
-    """The updates applied, this one included."""
-
-
 def _require_amount(name: str, value: Any) -> None:
     require_number(name, value, lambda x: 0 <= x <= largest(FLOAT), "a number of at least 0")
 
 
 def _require_fraction(name: str, value: Any) -> None:
-    require_number(name, value, lambda x: 0 <= x < 1 and np.float32(x) < 1, "from 0 to below 1")
+    require_number(
+        name, value, lambda x: 0 <= x < 1 and float(np.float32(x)) < 1, "from 0 to below 1"
+    )
 
 
 def require_flag(name: str, value: Any) -> bool:
@@ -133,8 +122,11 @@ class Optimizer:
         grad = grad * float(self.rescale_grad)
         return grad + coeff * parameter if coeff else grad
 
-    def rule(self, b: Builder, scalars: Scalars) -> Rule:
-        """Build the scalars that all buckets of a group share, and return the rule for one."""
+    def rule(self, b: Builder, rate: Tensor, steps: Tensor) -> Rule:
+        """Build the scalars that all buckets of a group share, and return the rule for one.
+
+        ``steps`` counts the updates applied, this one included.
+        """
         raise NotImplementedError
 
     def _groups(self) -> list[tuple[tuple[str, ...], Optimizer]]:
@@ -158,11 +150,8 @@ class SGD(Optimizer):
 
     kind = "sgd"
 
-    def rule(self, b: Builder, scalars: Scalars) -> Rule:
-        def update(parameter: Tensor, grad: Tensor, _: Sequence[Tensor]) -> Any:
-            return parameter - b.Where(scalars.finite, scalars.rate * grad, 0.0), []
-
-        return update
+    def rule(self, b: Builder, rate: Tensor, steps: Tensor) -> Rule:
+        return lambda parameter, grad, _: (parameter - rate * grad, [])
 
 
 @dataclass(frozen=True)
@@ -181,15 +170,13 @@ class Momentum(Optimizer):
         require_flag("use_nesterov", self.use_nesterov)
         super().__post_init__()
 
-    def rule(self, b: Builder, scalars: Scalars) -> Rule:
-        rate, finite, _ = scalars
-        mu = b.Where(finite, float(self.momentum), 1.0)
+    def rule(self, b: Builder, rate: Tensor, steps: Tensor) -> Rule:
+        mu = float(self.momentum)
 
         def update(parameter: Tensor, grad: Tensor, slots: Sequence[Tensor]) -> Any:
-            grad = b.Where(finite, grad, -0.0)
             velocity = mu * slots[0] + grad
             direction = grad + mu * velocity if self.use_nesterov else velocity
-            return parameter - b.Where(finite, rate * direction, 0.0), [velocity]
+            return parameter - rate * direction, [velocity]
 
         return update
 
@@ -211,21 +198,19 @@ class Adam(Optimizer):
         require_number("epsilon", self.epsilon, lambda x: 1e-30 <= x <= 1e30, "from 1e-30 to 1e30")
         super().__post_init__()
 
-    def rule(self, b: Builder, scalars: Scalars) -> Rule:
-        rate, finite, count = scalars
+    def rule(self, b: Builder, rate: Tensor, steps: Tensor) -> Rule:
         betas = np.array([self.beta1, self.beta2], np.float32)
-        keep1, keep2 = (b.Where(finite, beta, np.float32(1)) for beta in betas)
+        beta1, beta2 = betas
         # The bias corrections go into two scalars, which saves two passes over each bucket.
-        correction1, correction2 = split(b, 1.0 - b.Pow(betas, count), [1, 1])
+        correction1, correction2 = split(b, 1.0 - b.Pow(betas, steps), [1, 1])
         root = b.Sqrt(correction2)
         step_size, epsilon = rate * root / correction1, float(self.epsilon) * root
 
         def update(parameter: Tensor, grad: Tensor, slots: Sequence[Tensor]) -> Any:
-            grad = b.Where(finite, grad, -0.0)
-            moment1 = keep1 * slots[0] + (1 - betas[0]) * grad
-            moment2 = keep2 * slots[1] + (1 - betas[1]) * grad * grad
+            moment1 = beta1 * slots[0] + (1 - beta1) * grad
+            moment2 = beta2 * slots[1] + (1 - beta2) * grad * grad
             change = step_size * (moment1 / (b.Sqrt(moment2) + epsilon))
-            return parameter - b.Where(finite, change, 0.0), [moment1, moment2]
+            return parameter - change, [moment1, moment2]
 
         return update
 
@@ -250,9 +235,9 @@ class AdamW(Adam):
     def regularized(self, b: Builder, parameter: Tensor, grad: Tensor) -> Tensor:
         return grad * float(self.rescale_grad)
 
-    def rule(self, b: Builder, scalars: Scalars) -> Rule:
-        adam = super().rule(b, scalars)
+    def rule(self, b: Builder, rate: Tensor, steps: Tensor) -> Rule:
+        adam = super().rule(b, rate, steps)
         if not self.weight_decay:
             return adam
-        kept = b.Where(scalars.finite, 1.0 - scalars.rate * float(self.weight_decay), 1.0)
+        kept = 1.0 - rate * float(self.weight_decay)
         return lambda parameter, grad, slots: adam(kept * parameter, grad, slots)

@@ -69,9 +69,8 @@ def default_parameters(candidates: Mapping[str, ir.Value]) -> list[str]:
 def choose(
     default: Sequence[str],
     candidates: Collection[str],
-    known: Collection[str],
     train: Sequence[str],
-    freeze: Sequence[str],
+    frozen: Collection[str],
 ) -> list[str]:
     """What is trained. A ``train`` glob reaches past the defaults only if it matches none of them,
     so that ``encoder.*`` leaves the encoder's epsilons alone and ``temperature`` works."""
@@ -79,8 +78,8 @@ def choose(
     for pattern in train:
         matched = select([pattern], candidates, "the train", "weight that the loss depends on")
         chosen |= matched.intersection(default) or matched
-    chosen -= select(freeze, known, "the freeze", "weight")
-    if not chosen and freeze:
+    chosen -= set(frozen)
+    if not chosen and frozen:
         raise AmpcError("there is nothing to train: every parameter is frozen")
     if not chosen:
         hint = f"; name any of {listing(candidates)} with --train" if candidates else ""

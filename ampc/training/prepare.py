@@ -19,6 +19,7 @@ from ampc.graph.opset import obstacle, raise_opset
 from ampc.graph.query import ancestors, name_of, produced_by, values_by_name
 from ampc.graph.tensors import FLOAT, FLOATS, SMALL, detached, dtype_name
 from ampc.support.errors import AmpcError, did_you_mean, listing
+from ampc.support.patterns import select
 from ampc.training import batch_norm, losses, manifest, ort_import, parameters, roles, tied_weights
 from ampc.training.draft import Draft
 from ampc.training.manifest import Objective
@@ -141,10 +142,11 @@ class Preparation:
             default, names = list(self.artifacts.trainable), [*candidates, *unset]
         else:
             default, names = parameters.default_parameters(candidates), list(candidates)
-        if unset and not request.freeze and not self.gradients:
-            raise _missing(unset)
         known = [*stored, *map(name_of, self.graph.inputs)]
-        trained = parameters.choose(default, names, known, request.train, request.freeze)
+        frozen = select(request.freeze, known, "the freeze", "weight")
+        if not self.gradients and (missing := [name for name in unset if name not in frozen]):
+            raise _missing(missing)
+        trained = parameters.choose(default, names, request.train, frozen)
         if missing := [name for name in trained if name not in stored]:
             raise _missing(missing)
         for name in trained:
@@ -193,8 +195,8 @@ class Preparation:
         roots = dict.fromkeys([draft.loss, *gradients.values(), *state.values()])
         named = values_by_name(graph)
         graph.outputs[:] = [named[name] for name in dict.fromkeys([*others, *roots])]
+        graph.inputs.extend(changing.values())
         prune(graph)
-        graph.inputs.extend(value for value in changing.values() if value.is_initializer())
 
         pending = batch_norm.decompose_norms(self.model)
         self._finish_loss(draft)

@@ -14,6 +14,7 @@ from ampc.support.settings import choose
 from ampc.training.losses import CROSS_ENTROPY, IGNORE_INDEX, KINDS, LABELS
 from ampc.training.manifest import Objective
 from ampc.training.ort_import import Artifacts
+from ampc.training.roles import is_one_number
 from ampc.training.weights import Weights
 
 DEFAULT_LOSS = "loss"
@@ -80,6 +81,6 @@ def _unknown(name: str, kind: str | None, named: Mapping[str, ir.Value]) -> Ampc
         return AmpcError(f"the loss {name!r} needs an output to judge, as in {name}:{outputs[0]}")
     hints = (did_you_mean(name, outputs), did_you_mean(name, named))
     hint = next((hint for hint in hints if hint.endswith("?")), hints[0])
-    if kind is None and not hint.endswith("?"):
-        hint += f"; or add a loss with KIND:OUTPUT, where KIND is one of {', '.join(KINDS)}"
+    if kind is None and not any(is_one_number(named[output]) for output in outputs):
+        hint = f"; to add a loss, give {' or '.join(f'{k}:{outputs[0]}' for k in KINDS)}"
     return AmpcError(f"the model has no tensor {name!r} for the loss{hint}")

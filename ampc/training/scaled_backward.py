@@ -108,7 +108,7 @@ def protect_seed(graph: ir.Graph, scale: ir.Value) -> None:
 
     The scale alone may be past fp16's range, and a small loss weight below it.
     """
-    early, late = {scale}, set()
+    early, late = {scale}, set[ir.Value]()
     region: list[ir.Node] = []
     for node in graph:
         sources = [value for value in reads(node) if value in early or value in late]
@@ -138,7 +138,7 @@ def protect_seed(graph: ir.Graph, scale: ir.Value) -> None:
 
 def keep_sums_exact(gradient: ir.Value) -> bool:
     """Keep fp32 the sum that gives a shared parameter its gradient. False if there is none."""
-    pending, passed, is_summed = [gradient], [], False
+    pending, passed, is_summed = [gradient], list[ir.Node](), False
     while pending:
         node = pending.pop().producer()
         if node is None or marks.role(node) is not Role.BACKWARD:

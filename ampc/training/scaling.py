@@ -40,12 +40,15 @@ class Scaler:
             "above 0 and within float32's range",
         )
         require_number(
-            "incr_ratio", self.incr_ratio, lambda x: 1 < x <= top and np.float32(x) > 1, "above 1"
+            "incr_ratio",
+            self.incr_ratio,
+            lambda x: 1 < x <= top and float(np.float32(x)) > 1,
+            "above 1",
         )
         require_number(
             "decr_ratio",
             self.decr_ratio,
-            lambda x: 0 < x < 1 and np.float32(x) < 1,
+            lambda x: 0 < x < 1 and float(np.float32(x)) < 1,
             "between 0 and 1",
         )
         for name in ("incr_every_n_steps", "decr_every_n_nan_or_inf"):
@@ -117,6 +120,5 @@ def overflow_witness(b: Builder, gradients: Sequence[Tensor], bounded: Sequence[
 
 
 def is_finite(magnitude: Tensor) -> Tensor:
-    """Not the negation of a test for overflow: ONNX Runtime would fold that into each Where by
-    swapping its branches, and its CPU kernel turns -0.0 in the first branch into 0.0."""
+    """False for NaN too."""
     return magnitude <= largest(magnitude.dtype)

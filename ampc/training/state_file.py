@@ -39,7 +39,8 @@ def write_tensors(
     stream: BinaryIO, tensors: Mapping[str, Any], metadata: Mapping[str, str]
 ) -> None:
     """The same ``ir`` tensors and metadata always give the same bytes."""
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # for alignment
+    # The widest types go first, which leaves every tensor aligned.
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
     offset = 0
     for name, tensor in ordered:

@@ -24,7 +24,7 @@ from ampc.training.buckets import Member, fill_buckets, pack_gradients, packed_s
 from ampc.training.clipping import ClipGradByGlobalNorm, global_norm
 from ampc.training.draft import Draft
 from ampc.training.manifest import STEP_COUNT, Exchange, Manifest, Parameter, Span
-from ampc.training.optimizers import Optimizer, Scalars, require_flag
+from ampc.training.optimizers import Optimizer, require_flag
 from ampc.training.scaling import Scaler, is_finite, overflow_witness
 from ampc.training.state import State
 
@@ -86,9 +86,7 @@ class Update:
         rate = state.add("learning_rate", np.float32(optimizer.first_rate))
         state.advance(rate)
         factor = functools.cache(lambda clip: clip.factor(b, magnitude))
-        rule = functools.cache(
-            lambda group: group.rule(b, Scalars(rate * float(group.first_rate), finite, count))
-        )
+        rule = functools.cache(lambda group: group.rule(b, rate * float(group.first_rate), count))
         parameters: dict[str, Parameter] = {}
         for bucket in buckets:
             group, grad = bucket.settings, bucket.gradient
@@ -98,12 +96,13 @@ class Update:
                 grad = group.grad_clip.apply(b, grad, bucket.sizes)
             stored = bucket.master or bucket.low
             assert stored is not None
-            slots = [state.add(f"{bucket.name}/{slot}", zeros(grad.shape)) for slot in group.slots]  # type: ignore[arg-type]
+            start = zeros(sum(bucket.sizes))
+            slots = [state.add(f"{bucket.name}/{slot}", start) for slot in group.slots]
             weights = b.wrap(stored).cast(FLOAT)
-            weights, next_slots = rule(group)(weights, group.regularized(b, weights, grad), slots)
-            self._store(bucket, weights)
+            updated, next_slots = rule(group)(weights, group.regularized(b, weights, grad), slots)
+            self._store(bucket, b.Where(finite, updated, weights))
             for slot, next_slot in zip(slots, next_slots, strict=True):
-                state.advance(slot, next_slot)
+                state.advance(slot, b.Where(finite, next_slot, slot))
             parameters |= _describe(bucket, stored, slots)
         schedule = optimizer.learning_rate
         is_built_in = type(schedule) in schedules.KINDS.values()
@@ -132,8 +131,8 @@ class Update:
         draft = self.draft
         groups: dict[tuple[Optimizer, bool], list[Member]] = {}
         for name, group in optimizer.by_parameter(draft.parameters).items():
-            gradient = self.named[draft.gradients[name]]
-            member = Member(self.named[name], gradient, draft.parameters[name])
+            given = self.named[draft.gradients[name]]
+            member = Member(self.named[name], given, draft.parameters[name])
             has_master = master_weight or not member.is_low
             groups.setdefault((group, has_master), []).append(member)
         capacity = optimizer.bucket_size if optimizer.use_multi_tensor else 0
