@@ -66,7 +66,10 @@ def conversion_pipeline(
     device: str = "auto",
     plugins: Sequence[PathLike] = (),
 ) -> Pipeline:
-    saved = Settings() if plan is None else PlanFile.read(plan).settings
+    saved = Settings()
+    if plan is not None:
+        plan_file = PlanFile.read(plan)
+        saved, keep_opset = plan_file.settings, keep_opset or plan_file.keep_opset
     settings = Settings(dtype or saved.dtype, level or saved.level, target or saved.target)
     if not isinstance(op_lists, OpLists | None):
         raise AmpcError(f"op_lists must be an ampc.OpLists, not {type(op_lists).__name__}")

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import runpy
+import traceback
 from collections.abc import Callable, Iterable
 from importlib import metadata
 from pathlib import Path
@@ -31,13 +33,17 @@ _loaded: dict[Path, bytes] = {}
 def ir_pass(name: str) -> Callable[[Function], Function]:
     """Register ``function(model: onnx_ir.Model, **options)``, which changes the model in place.
 
-    Afterwards the model is sorted, typed and verified, so the function need do none of that.
+    It may return a new model instead. Afterwards the model is sorted, typed and verified.
     """
 
     def edit(function: Function, context: Context, options: dict[str, Any]) -> None:
-        function(context.model, **options)
+        returned = function(context.model, **options)
+        made = returned.model if isinstance(returned, ir.passes.PassResult) else returned
+        if isinstance(made, ir.Model) and made is not context.model:
+            made.meta.update(context.model.meta)
+            context.model = made
 
-    return functools.partial(_register_pass, name, edit)
+    return functools.partial(_register_pass, _pass_name(name), edit)
 
 
 def graphsurgeon_pass(name: str) -> Callable[[Function], Function]:
@@ -52,15 +58,20 @@ def graphsurgeon_pass(name: str) -> Callable[[Function], Function]:
         for what in lost:
             context.warn(f"pass {name!r} lost {what}")
 
-    return functools.partial(_register_pass, name, edit)
+    return functools.partial(_register_pass, _pass_name(name), edit)
+
+
+def _pass_name(name: str) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
+        raise AmpcError(f'a pass needs a name, as in @ampc.ir_pass("my-pass"), not {name!r}')
+    if name.lower().replace("_", "-") in (*BUILT_IN, "all"):
+        raise AmpcError(f"{name!r} is the name of a built-in pass; choose another")
+    return name
 
 
 def _register_pass(
     name: str, edit: Callable[[Function, Context, dict[str, Any]], None], function: Function
 ) -> Function:
-    if not isinstance(name, str) or name.lower().replace("_", "-") in BUILT_IN:
-        raise AmpcError(f"a pass needs a name that no built-in pass has, not {name!r}")
-
     @functools.wraps(function)  # its doc string and keywords describe the pass
     def run(context: Context, **options: Any) -> None:
         edit(function, context, options)
@@ -76,7 +87,7 @@ def safety_rule(name: str) -> Callable[[Function], Function]:
     It may also take ``dtype``, the 16-bit type, and ``peaks``, the largest magnitude that
     calibration saw in each tensor, by name.
     """
-    if not isinstance(name, str) or name in _BUILT_IN_RULES:
+    if not isinstance(name, str) or not name or name in _BUILT_IN_RULES:
         raise AmpcError(f"a safety rule needs a name that no built-in rule has, not {name!r}")
 
     def add(function: Function) -> Function:
@@ -114,8 +125,11 @@ def load_plugins(paths: Iterable[PathLike] | None = None) -> None:
         if _loaded.get(file) != source:
             try:
                 runpy.run_path(str(file), run_name=f"ampc_plugin_{file.stem}")
-            except Exception as error:
-                raise AmpcError(f"plugin {path} failed to load: {_cause(error)}") from error
+            except (Exception, SystemExit) as error:
+                frames = traceback.extract_tb(error.__traceback__)
+                lines = [f" at line {f.lineno}" for f in frames if f.filename == str(file)]
+                failed = f"plugin {path} failed to load{''.join(lines[-1:])}"
+                raise AmpcError(f"{failed}: {_cause(error)}") from error
             _loaded[file] = source
 
 
@@ -128,5 +142,5 @@ def _load_entry_points() -> None:
             raise AmpcError(f"plugin {entry.value} failed to load: {_cause(error)}") from error
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {one_line(error)}"

@@ -11,12 +11,13 @@ from typing import Any
 from ampc.api.extend import load_plugins
 from ampc.api.result import Result, execute, with_warnings
 from ampc.graph.load import ModelSource
-from ampc.passes.pipeline import Pipeline, parse_calls, read_pipeline
+from ampc.passes.pipeline import Pipeline, checked_call, parse_calls, read_pipeline
+from ampc.passes.registry import find_pass
 from ampc.support.errors import AmpcError
 from ampc.support.files import PathLike
 from ampc.support.settings import Settings
 
-Passes = PathLike | Sequence[str | Mapping[str, Any]]
+Passes = PathLike | Pipeline | Sequence[str | Mapping[str, Any]]
 
 
 def run_passes(
@@ -43,14 +44,31 @@ def pipeline_file(passes: Passes) -> Path | None:
 
 
 def own_pipeline(passes: Passes, **overrides: str | None) -> Pipeline:
-    if (file := pipeline_file(passes)) is not None:
+    load_plugins()
+    if isinstance(passes, Pipeline):
+        pipeline = passes
+    elif (file := pipeline_file(passes)) is not None:
         pipeline = read_pipeline(file, load_plugins)
     elif isinstance(passes, str | os.PathLike):
         names = [name.strip() for name in str(passes).split(",") if name.strip()]
         pipeline = Pipeline(Settings(), parse_calls(names))
-    else:
+    elif isinstance(passes, list | tuple):
         pipeline = Pipeline(Settings(), parse_calls(passes))
+    else:
+        raise AmpcError(f"passes must be a list, a string or a path, not {type(passes).__name__}")
     if not pipeline.calls:
         raise AmpcError("no passes were named; 'ampc run-passes --list' shows them")
     given = {name: word for name, word in overrides.items() if word is not None}
     return replace(pipeline, settings=replace(pipeline.settings, **given))
+
+
+def with_option(pipeline: Pipeline, name: str, option: str, value: Any) -> Pipeline:
+    """The pipeline, with an option set wherever it lists the pass ``name``."""
+    wanted = find_pass(name).name
+    if all(call.name != wanted for call in pipeline.calls):
+        raise AmpcError(f"{option!r} is for the pass {wanted!r}, which the pipeline does not list")
+    calls = [
+        checked_call(wanted, {**call.options, option: value}) if call.name == wanted else call
+        for call in pipeline.calls
+    ]
+    return replace(pipeline, calls=calls)

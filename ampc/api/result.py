@@ -53,7 +53,9 @@ class Result:
         plan = self._context.find(Plan)
         if plan is None:
             raise AmpcError("there is no plan to save: no pass made one")
-        write_text(path, plan_text(plan, self._context.settings.level), sources_of(self))
+        keep_opset = any(options.get("keep_opset") for options in self._context.options.values())
+        text = plan_text(plan, self._context.settings.level, keep_opset)
+        write_text(path, text, sources_of(self))
 
     def save_report(self, path: PathLike) -> None:
         """Write the report as one HTML file that needs no network."""

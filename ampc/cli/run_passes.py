@@ -1,7 +1,7 @@
 from __future__ import annotations
 
+import json
 import tomllib
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,6 +9,7 @@ import typer
 
 from ampc.cli import common
 from ampc.support.errors import AmpcError
+from ampc.support.settings import DEVICES, choose
 
 if TYPE_CHECKING:
     from ampc.passes.context import Context
@@ -40,13 +41,14 @@ def command(
         bool, typer.Option("--list", help="Describe the passes, and stop.")
     ] = False,
     plugins: common.Plugins = None,
+    save_plan: Annotated[Path | None, typer.Option(help="Also write the plan, as JSON.")] = None,
     report: common.HtmlReport = None,
     device: common.Device = "auto",
     as_json: common.AsJson = False,
 ) -> None:
     """Run a pipeline of your own."""
     from ampc.api.extend import load_plugins
-    from ampc.api.pipelines import own_pipeline, pipeline_file
+    from ampc.api.pipelines import own_pipeline, pipeline_file, with_option
     from ampc.cli.outputs import run_and_save
 
     load_plugins(plugins)
@@ -57,20 +59,24 @@ def command(
         raise AmpcError("name a MODEL and its --passes; --list shows the passes")
     pipeline = own_pipeline(passes, dtype=dtype, level=level, target=target)
     for setting in settings or ():
-        pipeline = _with_option(pipeline, *_parse_setting(setting))
+        pipeline = with_option(pipeline, *_parse_setting(setting))
     if data:
-        pipeline = _with_option(pipeline, "calibrate", "data", data)
-    if device != "auto":
-        pipeline = _with_option(pipeline, "calibrate", "device", device)
-    watched = [name for word in dump_after or ["all"] * diff for name in word.split(",")]
+        pipeline = with_option(pipeline, "calibrate", "data", data)
+    device = choose("device", device, DEVICES)
+    if device != "auto" and any(call.name == "calibrate" for call in pipeline.calls):
+        pipeline = with_option(pipeline, "calibrate", "device", device)
+    watched = [name.strip() for word in dump_after or ["all"] * diff for name in word.split(",")]
     run_and_save(
         pipeline,
         model,
         output,
         as_json,
+        plan_file=save_plan,
         report_file=report,
         other_inputs=[path for path in (pipeline_file(passes), *(plugins or ())) if path],
-        observe=_dumper(model, watched, diff, to_stderr=as_json) if watched else None,
+        observe=_dumper(model, _running(watched, pipeline), diff, to_stderr=as_json)
+        if watched
+        else None,
         timings=True,
     )
 
@@ -81,51 +87,57 @@ def _list_passes(as_json: bool) -> None:
 
     found = [find_pass(name) for name in pass_names()]
     if as_json:
-        rows = [{"name": p.name, "summary": p.summary, "options": list(p.options)} for p in found]
+        rows = [
+            {"name": p.name, "summary": p.summary, "requires": p.requires, "options": [*p.options]}
+            for p in found
+        ]
         common.print_json({"passes": rows})
     else:
-        table = [(p.name, p.summary, ", ".join(p.options)) for p in found]
+        table = [(p.name, p.summary, ", ".join(map(_option, p.options.items()))) for p in found]
         show_table(("pass", "what it does", "options"), table)
+
+
+def _option(pair: tuple[str, Any]) -> str:
+    name, default = pair
+    is_plain = isinstance(default, bool | int | float | str)
+    return f"{name}={json.dumps(default)}" if is_plain else name
 
 
 def _parse_setting(text: str) -> tuple[str, str, Any]:
     key, equals, written = text.partition("=")
     name, dot, option = key.strip().rpartition(".")
+    option = option.replace("-", "_")
     if not (equals and dot):
         raise AmpcError(f"--set takes PASS.OPTION=VALUE, not {text!r}")
     try:
         return name, option, tomllib.loads(f"value = {written}")["value"]
     except tomllib.TOMLDecodeError:
-        return name, option, written
+        return name, option, {"true": True, "false": False}.get(written.lower(), written)
 
 
-def _with_option(pipeline: Pipeline, name: str, option: str, value: Any) -> Pipeline:
+def _running(watched: list[str], pipeline: Pipeline) -> set[str]:
+    """The watched passes, each of which the pipeline must list or imply."""
     from ampc.passes.registry import find_pass
 
-    names = [find_pass(call.name).name for call in pipeline.calls]
-    if find_pass(name).name not in names:
-        raise AmpcError(f"{option!r} is for the pass {name!r}, which the pipeline does not list")
-    calls = [
-        replace(call, options={**call.options, option: value})
-        if own == find_pass(name).name
-        else call
-        for call, own in zip(pipeline.calls, names, strict=True)
-    ]
-    return replace(pipeline, calls=calls)
+    running = [call.name for call in pipeline.calls]
+    for name in running:
+        running += [required for required in find_pass(name).requires if required not in running]
+    names = {find_pass(name).name for name in watched if name != "all"}
+    for name in names.difference(running):
+        raise AmpcError(f"--dump-after names the pass {name!r}, which the pipeline does not run")
+    return set(running) if "all" in watched else names
 
 
-def _dumper(model: Path, watched: list[str], as_diff: bool, to_stderr: bool) -> Observer:
+def _dumper(model: Path, names: set[str], as_diff: bool, to_stderr: bool) -> Observer:
     from ampc.graph.load import load_model
-    from ampc.passes.registry import find_pass
     from ampc.report.dump import diff, model_text
     from ampc.report.terminal import say
 
-    names = {name if name == "all" else find_pass(name).name for name in watched}
     previous = model_text(load_model(model)) if as_diff else []
 
     def observe(name: str, context: Context) -> None:
         nonlocal previous
-        is_watched = not names.isdisjoint({name, "all"})
+        is_watched = name in names
         current = model_text(context.model) if is_watched or as_diff else []
         if is_watched:
             lines = (diff(previous, current, name) or ["no change"]) if as_diff else current

@@ -18,8 +18,10 @@ def run(context: Context, *, plan: PathLike | None = None) -> None:
         raise AmpcError("pass 'apply-plan' needs its option 'plan', the file to apply")
     saved, settings = PlanFile.read(plan), context.settings
     context.protect(plan)
-    if saved.settings.dtype != settings.dtype:
-        raise AmpcError(f"plan {plan} is for {saved.settings.dtype}, not {settings.dtype}")
+    for name in ("dtype", "level"):
+        own, asked = getattr(saved.settings, name), getattr(settings, name)
+        if own != asked:
+            raise AmpcError(f"plan {plan} is for the {name} {own}, not {asked}")
     target = find_target(settings.target)
     layout = find_sites(context.model, LOW_TYPES[settings.dtype], target, saved.low_io)
     fitted = saved.fitted(layout)

@@ -40,6 +40,16 @@ class Pipeline:
         return text
 
 
+def checked_call(name: str, options: Mapping[str, Any]) -> Call:
+    """A call under the pass's own spelling. Where a flag is due, "no" would count as true."""
+    found = find_pass(name)
+    check_keys(options, found.options, f"pass {found.name!r}")
+    for key, item in options.items():
+        if isinstance(found.options[key], bool) and not isinstance(item, bool):
+            raise AmpcError(f"pass {found.name!r}: {key} must be true or false, not {item!r}")
+    return Call(found.name, options)
+
+
 def parse_calls(items: Iterable[Any], where: str = "the pipeline") -> list[Call]:
     """Each item is a pass's name, or a table of its ``name`` and options."""
     calls = []
@@ -49,7 +59,10 @@ def parse_calls(items: Iterable[Any], where: str = "the pipeline") -> list[Call]
         )
         if not isinstance(options.get("name"), str):
             raise AmpcError(f"{where}, pass {number} has no name")
-        calls.append(Call(options.pop("name"), options))
+        try:
+            calls.append(checked_call(options.pop("name"), options))
+        except AmpcError as error:
+            raise AmpcError(f"{where}: {error}") from None
     return calls
 
 
@@ -66,7 +79,10 @@ def read_pipeline(path: PathLike, load_plugins: Callable[[list[str]], None]) -> 
         Call(call.name, _with_paths(call.name, call.options, folder))
         for call in parse_calls(table["passes"], where)
     ]
-    return Pipeline(Settings(**{k: table[k] for k in _SETTINGS if k in table}), calls, plugins)
+    try:
+        return Pipeline(Settings(**{k: table[k] for k in _SETTINGS if k in table}), calls, plugins)
+    except AmpcError as error:
+        raise AmpcError(f"{where}: {error}") from None
 
 
 def _with_paths(name: str, options: Mapping[str, Any], folder: Path) -> dict[str, Any]:

@@ -17,18 +17,19 @@ from ampc.support.files import PathLike
 from ampc.support.settings import Settings, choose_dtype
 
 FORMAT = 1
-_KEYS = ("format", "dtype", "level", "target", "low_io", "nodes")
-_NODE_KEYS = ("result", "node", "op", "precision", "cause", "detail")
+_KEYS = ("format", "dtype", "level", "target", "low_io", "keep_opset", "nodes")
+_NODE_KEYS = ("result", "node", "op", "precision", "planned", "cause", "detail")
 _SHOWN = 3
 
 
-def plan_text(plan: Plan, level: str) -> str:
+def plan_text(plan: Plan, level: str, keep_opset: bool = False) -> str:
     """One node to a line, so that it reads and diffs well."""
     layout, low = plan.layout, dtype_name(plan.layout.dtype)
-    head = (FORMAT, low, level, layout.target.name, sorted(layout.low_io))
+    head = (FORMAT, low, level, layout.target.name, sorted(layout.low_io), keep_opset)
     rows = (
-        (site.key, name_of(site.node), site.op, low if d.low else "float32", d.cause, d.detail)
+        (site.key, name_of(site.node), site.op, precision, precision, d.cause, d.detail)
         for site, d in zip(layout.sites, plan.decisions, strict=True)
+        for precision in [low if d.low else "float32"]
     )
     settings = "".join(f'  "{k}": {json.dumps(v)},\n' for k, v in zip(_KEYS, head, strict=False))
     lines = (
@@ -42,6 +43,7 @@ class PlanFile:
     where: str
     settings: Settings
     low_io: tuple[str, ...]
+    keep_opset: bool
     entries: dict[str, tuple[str, Decision]]
     """Each site's op and decision, by its key."""
 
@@ -52,15 +54,19 @@ class PlanFile:
         check_keys(table, _KEYS, where)
         if not isinstance(table.get("nodes"), list):
             raise AmpcError(f"{where} has no list of nodes")
-        settings = Settings(
-            **{key: table[key] for key in ("dtype", "level", "target") if key in table}
-        )
+        try:
+            settings = Settings(**{k: table[k] for k in ("dtype", "level", "target") if k in table})
+        except AmpcError as error:
+            raise AmpcError(f"{where}: {error}") from None
+        if not isinstance(keep_opset := table.get("keep_opset", False), bool):
+            raise AmpcError(f"{where}: keep_opset must be true or false, not {keep_opset!r}")
         entries: dict[str, tuple[str, Decision]] = {}
         for number, item in enumerate(table["nodes"], 1):
             key, entry = _entry(item, settings.dtype, f"{where}, node {number}")
             if entries.setdefault(key, entry) is not entry:
                 raise AmpcError(f"{where} lists the result {key!r} twice")
-        return cls(where, settings, as_names(table.get("low_io"), f"{where}: low_io"), entries)
+        low_io = as_names(table.get("low_io"), f"{where}: low_io")
+        return cls(where, settings, low_io, keep_opset, entries)
 
     def fitted(self, layout: Layout) -> Plan:
         """The plan for this model, or an error that says where it does not fit."""
@@ -102,10 +108,12 @@ def _entry(item: Any, dtype: str, where: str) -> tuple[str, tuple[str, Decision]
             raise AmpcError(f"{where} needs a string for {key!r}")
     try:
         precision = choose_dtype(table["precision"], or_float32=True)
+        planned = choose_dtype(table.get("planned", precision), or_float32=True)
     except AmpcError as error:
         raise AmpcError(f"{where}: {error}") from None
     if precision not in (dtype, "float32"):
         raise AmpcError(f"{where} asks for {precision} in a {dtype} plan")
-    cause, detail = table.get("cause", "user"), table.get("detail", "the plan file says so")
+    reason = table if precision == planned else {}  # an edit outdates the reason that was saved
+    cause, detail = reason.get("cause", "user"), reason.get("detail", "the plan file says so")
     decision = Decision(precision == dtype, str(cause), str(detail))
     return table["result"], (table["op"], decision)

@@ -1,0 +1,203 @@
+"""The HTML report of a conversion, or of a compiled step."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import onnx_ir as ir
+
+from ampc.graph import marks
+from ampc.graph.load import SOURCES
+from ampc.graph.query import is_float_cast, name_of, nodes, operands, results
+from ampc.graph.tensors import LOW_TYPES
+from ampc.passes.context import Context
+from ampc.passes.facts import Measurement
+from ampc.precision.ranges import Ranges
+from ampc.report.islands import fp32_islands
+from ampc.report.page import number, page, remarks, section, text, tile
+from ampc.report.summary import NodeRow, Report
+from ampc.report.terminal import printable
+from ampc.report.text import size_text
+from ampc.support.errors import AmpcError
+
+_ZOOM = "A point on the edge lies beyond the axis. Drag to zoom; click a point to find its node."
+_MOST_NAMED = 4
+
+
+def conversion_page(context: Context, report: Report) -> str:
+    ranges, is_step = context.find(Ranges), "update" in context.done
+    errors, about_errors = _errors_along_graph(context, is_step)
+    by_names = {
+        (name_of(node), name_of(node.outputs[0]) if node.outputs else ""): node
+        for node in nodes(context.model.graph)
+    }
+    members = [by_names[row.name, row.result] for row in report.nodes]
+    rows = report.nodes
+    islands = fp32_islands({members[i]: i for i, row in enumerate(rows) if _is_kept(row)})
+    island_of = {position: n for n, island in enumerate(islands, 1) for position in island}
+    limits = ml_dtypes.finfo(LOW_TYPES[report.dtype].numpy())
+    data = {
+        "largest": float(limits.max),
+        "smallestNormal": float(limits.smallest_normal),
+        "headroom": report.headroom,
+        "tolerance": report.check and report.check.tolerance,
+        "nodes": {
+            **{key: [printable(getattr(row, key)) for row in rows] for key in NodeRow._fields},
+            "peak": [number(_peak(ranges, node)) for node in members],
+            "error": [number(_worst(errors, node), 3) for node in members],
+            "island": [island_of.get(position) for position in range(len(rows))],
+        },
+        "islands": [_island([rows[position] for position in island]) for island in islands],
+    }
+    about_islands = (
+        "Groups of fp32 nodes that feed one another, largest first. Click one to list its nodes."
+        if islands
+        else "No node was kept in fp32."
+    )
+    parts = [
+        remarks(report.warnings, "warning"),
+        remarks(report.notes),
+        section("ranges", "Range along the graph", _about_ranges(ranges, report.dtype, is_step)),
+        section("errors", "Growth of error", about_errors),
+        _outputs(report.check) if report.check else "",
+        section("islands", "fp32 islands", about_islands),
+        section("nodes", "Nodes", "In running order, without constants. Click a heading to sort."),
+    ]
+    done = "Training step in" if is_step else "Converted to"
+    subtitle = f"{done} {report.dtype} at {report.level}, for the target {report.target}"
+    tiles = _tiles(report, len(islands), is_step)
+    return page(_title(context.model), subtitle, tiles, parts, "conversion.js", data)
+
+
+def _is_kept(row: NodeRow) -> bool:
+    """The casts that were inserted have no cause: they are the islands' shores."""
+    return row.precision == "float32" and bool(row.cause)
+
+
+def _title(model: ir.Model) -> str:
+    files = (Path(source) for source in model.meta.get(SOURCES, ()))
+    named = (file.name for file in files if file.suffix.lower() == ".onnx")
+    return next(named, model.graph.name or "model")
+
+
+def _peak(ranges: Ranges | None, node: ir.Node) -> float | None:
+    """A mask that was rewritten no longer holds the huge number that calibration saw."""
+    return _worst(ranges.peaks, node) if ranges and not node.meta.get(marks.FILLS_MASK) else None
+
+
+def _worst(measured: Mapping[str, float], node: ir.Node) -> float | None:
+    """The largest figure of a node's results. An inserted cast may have taken a result's name."""
+    own = results(node)
+    casts = (user for value in own for user in value.consumers() if is_float_cast(user))
+    aliases = operands(node) if is_float_cast(node) else [user.outputs[0] for user in casts]
+    for candidates in (own, aliases):
+        if found := [measured[value.name] for value in candidates if value.name in measured]:
+            return max(found, key=lambda figure: math.inf if math.isnan(figure) else figure)
+    return None
+
+
+def _island(rows: list[NodeRow]) -> dict[str, Any]:
+    ops = Counter(row.op for row in rows).most_common()
+    named = [f"{op} ({count})" if count > 1 else op for op, count in ops[:_MOST_NAMED]]
+    more = f" and {len(ops) - _MOST_NAMED} more" if len(ops) > _MOST_NAMED else ""
+    details = {row.cause: row.detail for row in reversed(rows)}
+    # Placement only follows what something else pinned, so it is the least telling reason.
+    causes = sorted(Counter(row.cause for row in rows).items(), key=lambda c: c[0] == "placement")
+    return {
+        "size": len(rows),
+        "first": printable(rows[0].name),
+        "ops": printable(", ".join(named) + more),
+        "reasons": [[printable(cause), n, printable(details[cause])] for cause, n in causes],
+    }
+
+
+def _inputs(batches: int, synthetic: bool) -> str:
+    source = "synthetic inputs" if synthetic else "your data"
+    return f"{batches} batch{'es' * (batches != 1)} of {source}"
+
+
+def _about_ranges(ranges: Ranges | None, dtype: str, is_step: bool) -> str:
+    if ranges is None:
+        return "No ranges were measured: the model was not run."
+    which = "forward result" if is_step else "result"
+    return (
+        f"The largest finite magnitude of each {which} in the original model, on "
+        f"{_inputs(ranges.batches, ranges.synthetic)}, against the limits of {dtype}. {_ZOOM}"
+    )
+
+
+def _errors_along_graph(context: Context, is_step: bool) -> tuple[Mapping[str, float], str]:
+    """Each tensor's error, and a sentence on how it was measured or why it was not."""
+    if is_step:
+        return {}, "Not measured for a training step. 'ampc train --report' shows how it trains."
+    if context.find(Ranges) is None:
+        return {}, "No error was measured: the model was not run."
+    # Imported here, so that a conversion that runs nothing does not load the runtime.
+    from ampc.runtime.calibration import Baseline
+    from ampc.runtime.divergence import trace_divergence
+
+    baseline = context.find(Baseline)
+    if not baseline:
+        return {}, "No error was measured: no outputs of the original model were kept."
+    try:
+        found = trace_divergence(
+            baseline.model, context.model, baseline.batch(0)[0], baseline.device
+        )
+    except AmpcError as error:
+        return {}, f"The error could not be traced through the graph: {error}"
+    inputs = "synthetic inputs" if baseline.synthetic else "your data"
+    overflow = found.first_overflow
+    first = f" The first result to overflow is that of {overflow.name!r}." if overflow else ""
+    return found.errors, (
+        "Relative L2 error of a sample of each main-graph result against the original model, on "
+        f"the first batch of {inputs}, {_where(baseline.device)}.{first}"
+    )
+
+
+def _where(device: str) -> str:
+    return "with 16-bit rounding emulated on the CPU" if device == "cpu" else "run on CUDA"
+
+
+def _outputs(check: Measurement) -> str:
+    rows = ""
+    for found in sorted(check.outputs, key=lambda found: -found.error):
+        agreement = "" if found.top1_agreement is None else f"{found.top1_agreement:.1%}"
+        tone = "" if found.error <= check.tolerance else " bad"
+        rows += (
+            f'<tr><td class="name">{text(found.name)}</td>'
+            f'<td class="number{tone}">{text(found.problem or format(found.error, ".2g"))}</td>'
+            f'<td class="number">{agreement}</td></tr>'
+        )
+    head = '<th>output</th><th class="number">error</th><th class="number">top-1 agreement</th>'
+    return section(
+        "outputs",
+        "Outputs",
+        f"The worst error on {_inputs(check.batches, check.synthetic)}, {_where(check.device)}.",
+        f'<div class="scroll short"><table><thead><tr>{head}</tr></thead>'
+        f"<tbody>{rows}</tbody></table></div>",
+    )
+
+
+def _tiles(report: Report, islands: int, is_step: bool) -> Iterator[str]:
+    if (check := report.check) is not None:
+        verdict = f"{'within' if check.passed else 'above'} the tolerance of {check.tolerance:g}"
+        yield tile("Error", f"{check.error:.2g}", verdict, "good" if check.passed else "bad")
+        inputs = "Synthetic inputs" if check.synthetic else "Your data"
+        how = "rounding emulated on the CPU" if check.device == "cpu" else "run on CUDA"
+        yield tile("Checked on", inputs, how, "warning" * check.synthetic)
+    elif not is_step:
+        yield tile("Error", "Unchecked", "no output was compared", "warning")
+    if not is_step:
+        before = report.original_weight_bytes
+        ratio = f"{report.weight_bytes / before:.2f} of {size_text(before)}" if before else ""
+        yield tile("Weights", size_text(report.weight_bytes), ratio)
+    if report.low_share is not None:
+        yield tile("In 16 bits", f"{report.low_share:.1%}", "of MatMul and Conv work")
+    kept = f"of {len(report.nodes):,}, in {islands:,} island{'s' * (islands != 1)}"
+    yield tile("fp32 nodes", f"{sum(map(_is_kept, report.nodes)):,}", kept)
+    yield tile("Casts", f"{report.casts:,}", "between float types")
