@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ampc.autodiff.expand import expand
+from ampc.autodiff.expand import expand, infer_missing
 from ampc.autodiff.shapes import assume_shape, reshape_like, unbroadcast
 from ampc.autodiff.table import FLAT, RULES, Forward, as_list
 from ampc.graph import marks
@@ -136,9 +136,12 @@ def _expand_all(b: Builder, roots: list[ir.Value], sources: Sequence[ir.Value], 
         active = dependents(b.graph, sources)
         needed = ancestors(root for root in roots if root in active)
         replaced: dict[ir.Value, ir.Value] = {}
-        for node in [node for node in b.graph if node in needed and _is_active(node, active)]:
+        for node in list(b.graph):
+            if replaced:
+                infer_missing(b.model, node)
             try:
-                replaced |= expand(b.model, node, warn)
+                if node in needed and _is_active(node, active):
+                    replaced |= expand(b.model, node, warn)
             except AmpcError as error:
                 raise NoGradient(node, str(error)) from None
         if not replaced:

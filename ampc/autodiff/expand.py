@@ -14,7 +14,8 @@ from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.dims import dims_of
 from ampc.graph.edit import hand_over_name, remove_node
-from ampc.graph.query import op_name
+from ampc.graph.inference import Inference
+from ampc.graph.query import op_name, results
 from ampc.graph.schemas import onnx_schema
 
 
@@ -26,6 +27,12 @@ def expand(model: ir.Model, node: ir.Node, warn: Callable[[str], None]) -> dict[
     b = Builder.replacing(model, node)
     built = EXPANSIONS.get(name, _function_body)(Forward(node, b, warn=warn))
     return {} if built is None else replace_results(b, node, built)
+
+
+def infer_missing(model: ir.Model, node: ir.Node) -> None:
+    """An expansion may reveal the rank of a result, and so of all that follows from it."""
+    if any(value.shape is None for value in results(node)):
+        Inference(model.opset_imports, trust_annotations=True).node(node)
 
 
 def replace_results(b: Builder, node: ir.Node, built: Gradients) -> dict[ir.Value, ir.Value]:

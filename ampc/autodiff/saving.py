@@ -13,7 +13,7 @@ from ampc.graph.control_flow import ties
 from ampc.graph.dims import dims_of
 from ampc.graph.edit import fresh_name
 from ampc.graph.ops import is_random
-from ampc.graph.query import attribute, name_of, nodes, reads, subgraphs
+from ampc.graph.query import attribute, captured, name_of, nodes, subgraphs
 from ampc.graph.tensors import BOOL
 from ampc.support.errors import AmpcError
 
@@ -78,6 +78,15 @@ def _empty(b: Builder, like: ir.Value) -> Tensor:
     return zeros(b, b.vector([0] * (1 if dims is None else len(dims))), dtype)
 
 
+def has_steady_shape(loop: ir.Node, value: ir.Value) -> bool:
+    """Whether a value of a loop's body is known to have one shape in all iterations."""
+    dims, outer = dims_of(value), [dims_of(read) or () for read in (*loop.inputs, *captured(loop))]
+    return dims is not None and all(
+        isinstance(dim, int) or (dim is not None and any(dim in shape for shape in outer))
+        for dim in dims
+    )
+
+
 def _save_iterations(
     b: Builder,
     node: ir.Node,
@@ -88,14 +97,12 @@ def _save_iterations(
     """Stack values of steady shape; collect others in a sequence that the loop carries."""
     body, first = attribute(node, "body"), int(node.op_type == "Loop")
     inner, carried = _inside(b.model, node, body), sum(tie.carried for tie in ties(node))
-    steady = {dim for value in reads(node) for dim in dims_of(value) or ()}
     while len(body.outputs) > first + len(slots):
         body.outputs.pop()
     for value in wanted:
         if not isinstance(value.type, ir.TensorType):
             raise AmpcError(f"the sequence {value.name!r} cannot be saved for each iteration")
-        dims = dims_of(value)
-        if not first or (dims is not None and all(type(d) is int or d in steady for d in dims)):
+        if not first or has_steady_shape(node, value):
             inner.output(inner.wrap(value))
             slots.append(value)
             continue

@@ -173,9 +173,8 @@ def unbroadcast(gradient: Tensor, like: Tensor) -> Tensor:
     """Sum ``gradient`` over the axes along which ``like`` was broadcast to its shape."""
     b, full, dims = gradient.builder, dims_of(gradient.value), dims_of(like.value)
     if full is None or dims is None:
-        shape = b.Shape(like)
-        ones = b.Expand(b.constant([1]), b.Shape(b.Shape(gradient)) - b.Shape(shape))
-        return _sum_where_single(gradient, like, b.Concat(ones, shape, axis=0))
+        raised = b.Expand(like, b.Shape(gradient) * 0 + 1)  # to the gradient's rank
+        return _sum_where_single(gradient, like, b.Shape(raised))
     lead = len(full) - len(dims)
     padded = (1,) * lead + dims
     if any(_may_be_single(dim, whole) for dim, whole in zip(padded, full, strict=True)):

@@ -122,7 +122,7 @@ def _names(op_types: Sequence[str], domain: str) -> list[str]:
 
 
 def as_list(given: Gradients) -> list[Tensor | None]:
-    found = list(given) if isinstance(given, list | tuple) else [given]
+    found: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     for item in found:
         if item is not None and not isinstance(item, Tensor):
             raise AmpcError(f"its rule gave {item!r}, which is not a tensor of the builder's")

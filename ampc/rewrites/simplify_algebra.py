@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.dims import Dims, broadcast, dims_of
-from ampc.graph.query import attribute, operand, operands, produced_by
+from ampc.graph.query import attribute, op_name, operand, operands, produced_by
 from ampc.graph.symbolic import contents, known_ints
 from ampc.graph.tensors import FLOATS, scalar_constant
 
@@ -187,6 +187,23 @@ def _transposed_factor(b: Builder, node: ir.Node) -> Tensor | None:
             factors[index], attributes[key] = operands(inner)[0], 1 - attributes.get(key, 0)
             return b.Gemm(*factors, **attributes)
     return None
+
+
+@_rewrites("ReduceSum")
+def _bias_gradient(b: Builder, node: ir.Node) -> Tensor | None:
+    """The column sums of a matrix that a Gemm reads: two launches on CUDA, but one as a Gemm."""
+    x, dims, axes = operands(node)[0], dims_of(node.inputs[0]), known_ints(operand(node, 1))
+    if marks.role(node) != marks.Role.BACKWARD or not dims or len(dims) < 3:
+        return None
+    follows_product = any(
+        op_name(origin) == "Add" and any(produced_by(value, "MatMul") for value in origin.inputs)
+        for origin in marks.lineage(node)[1:2]
+    )
+    if not follows_product or axes != list(range(len(dims) - 1)) or attribute(node, "keepdims", 1):
+        return None
+    rows = b.Flatten(x, axis=-1)
+    ones = b.Expand(b.constant(1, rows.dtype), b.vector(1, b.size(rows, 0)))
+    return b.Reshape(b.Gemm(ones, rows), [-1])
 
 
 @_rewrites("Add", "Sub", "Mul", "Div", "Neg")

@@ -65,6 +65,8 @@ PRODUCTS = [
             ((3,), (3,)), ((3,), (3, 4)), ((3,), (2, 3, 4)), ((2, 4, 3), (3,)),
         ]
     ),
+    case("p = MatMul(x, w) y = Add(p, c)", x=(2, 5, 3), w=(3, 4), c=(4,)),
+    case("t = Transpose<perm=[0,1,3,2]>(x) y = MatMul(x, t)", x=(2, 2, 3, 2)),
     case("y = Gemm(x, w)", x=(2, 3), w=(3, 4)),
     case("y = Gemm<transA=1,alpha=0.5>(x, w, c)", x=(3, 2), w=(3, 4), c=(2, 1)),
     case("y = Gemm<transB=1,beta=2.0>(x, w, c)", x=(2, 3), w=(4, 3), c=(4,)),
@@ -293,7 +295,8 @@ WINDOWS = [
         )
     ),
     case("y = ConvTranspose(x, w, c)", x=(2, 2, 4), w=(2, 3, 2), c=(3,)),
-    case("y = ConvTranspose<strides=[2,3],pads=[1,0,1,2],output_padding=[1,2]>(x, w)", x=(2, 2, 3, 2), w=(2, 3, 3, 3)),
+    case("y = ConvTranspose<strides=[2,3],pads=[1,0,1,2],output_padding=[1,2]>(x, w, c)", x=(2, 2, 3, 2), w=(2, 3, 3, 3), c=(3,)),
+    case("y = ConvTranspose<strides=[2],pads=[1,1],output_padding=[1]>(x, w)", x=(2, 2, 3), w=(2, 3, 3)),
     case("y = ConvTranspose<group=2,dilations=[2,1],strides=[1,2]>(x, w)", x=(1, 4, 2, 3), w=(4, 3, 2, 2)),
     case("y = ConvTranspose<strides=[2,1,2]>(x, w)", x=(1, 2, 2, 2, 2), w=(2, 2, 2, 1, 3)),
     *(
@@ -324,6 +327,11 @@ WINDOWS = [
             case(f'y = {op}(x, "", "", s)', dynamic_axes=(2, 3), x=(2, 1, 3, 5), s=[2, 1, 7, 1]),
         )
     ),
+    *(
+        case(f"y = GridSample<{settings}>(x, x1)", x=(2, 2, 3, 4), x1=between(-1.25, 1.25, 2, 2, 3, 2))
+        for settings in ('mode="linear"', 'align_corners=1,padding_mode="border"', 'mode="nearest"')
+    ),
+    case("y = GridSample(x, g)", x=(1, 2, 2, 4, 2), g=between(-1, 1, 1, 2, 1, 2, 3)),
     case('y = Resize<mode="linear",antialias=1,axes=[3,2]>(x, "", "", s)', x=(1, 2, 6, 7), s=A([3, 4])),
     case('f = Cast<to=1>(s) y = Resize<nearest_mode="floor">(x, "", f)', x=(2, 2, 3), s=A([1, 1, 2])),
     case(
@@ -368,7 +376,14 @@ LOOP = """y, count, y1 = Loop(n, go, x, zero) <body = l (int64 i, bool on, float
         p = MatMul(h, w) row = Gather(u, i) q = Add(p, row) next = Tanh(q) item = Mul(h, next)
         now = Add(seen, one) more = Less(i, stop) }>"""
 LOOPED = {"x": (2, 3), "w": UNIT.T @ UNIT, "u": (4, 3), "go": A(True), "zero": [0], "one": [1]}
+APPENDING = """none = SequenceEmpty() rows = SplitToSequence<keepdims=0>(x)
+    list, y = Loop(n, "", none, h) <body = l (int64 i, bool on, seq(float[]) so_far, float[] a)
+        => (bool more, seq(float[]) longer, float[] b) {
+        more = Identity(on) row = SequenceAt(rows, i) p = Mul(a, row) b = Tanh(p)
+        longer = SequenceInsert(so_far, b) }>
+    y1 = ConcatFromSequence"""
 CONTROL_FLOW = [
+    *(case(f"{APPENDING}<{how}>(list)", dynamic_axes=(0,), n=A(3), x=(3, 2, 2), h=(2, 2)) for how in ("axis=1,new_axis=1", "axis=-1")),
     *(case(BRANCHES, c=A(taken), x=(2, 3), w=(3,)) for taken in (True, False)),
     *(case(LOOP, dynamic_axes=(0,), n=A(n), stop=A(stop), **LOOPED) for n, stop in ((4, 9), (4, 1))),
     case(LOOP.replace("y1", "items"), dynamic_axes=(0,), n=A(0), stop=A(9), **LOOPED),

@@ -13,8 +13,9 @@ SHAPE = (4, 32)
 
 def loop(inner, depth, x, y, trips="n"):
     d = depth
-    return f"""{y} = Loop({trips}, "", {x}) <body = l{d} (int64 i{d}, bool on{d}, float[] h{d})
-        => (bool go{d}, float[] k{d}) {{ go{d} = Identity(on{d}) {inner(d + 1, f"h{d}", f"k{d}")} }}>"""
+    return f"""{y} = Loop({trips}, "", {x}) <
+        body = l{d} (int64 i{d}, bool on{d}, float[] h{d}) => (bool go{d}, float[] k{d}) {{
+            go{d} = Identity(on{d}) {inner(d + 1, f"h{d}", f"k{d}")} }}>"""
 
 
 def branch(inner, depth, x, y):
@@ -26,7 +27,8 @@ def branch(inner, depth, x, y):
 
 def scan(inner, depth, x, y):
     d = depth
-    return f"""{y} = Scan({x}) <num_scan_inputs=1, scan_input_directions=[1], scan_output_directions=[1],
+    return f"""{y} = Scan({x}) <
+        num_scan_inputs=1, scan_input_directions=[1], scan_output_directions=[1],
         body = s{d} (float[] e{d}) => (float[] o{d}) {{ {inner(d + 1, f"e{d}", f"o{d}")} }}>"""
 
 

@@ -9,7 +9,8 @@ from tests.autodiff.checking import normalized, run
 from tests.helpers import parse
 
 INPUTS = "float[N,4] x, float[4,4] w, float[N,T,4] z"
-CONSTANTS = """<int64[1] a0 = {0}, int64[1] a1 = {1}, int64[1] flat = {-1}, int64[2] pairs = {-1, 2},
+CONSTANTS = """<
+    int64[1] a0 = {0}, int64[1] a1 = {1}, int64[1] flat = {-1}, int64[2] pairs = {-1, 2},
     int64[2] halves = {2, 2}, float one = {1}, float two = {2}, float also_two = {2},
     int64[4] no_pads = {0, 0, 0, 0}, int64[3] lead = {1, 1, 1}>"""
 RANDOM = np.random.default_rng(0)

@@ -7,7 +7,9 @@ import math
 
 from ampc.autodiff.shapes import assume_shape, unbroadcast
 from ampc.autodiff.table import FLAT, Forward, Gradients, expansion, gradient_rule
+from ampc.graph import marks
 from ampc.graph.builder import Tensor
+from ampc.graph.query import op_name
 from ampc.graph.tensors import scalar_constant
 
 FLAT.update(("Ceil", "EyeLike", "Floor", "Hardmax", "Round", "Sign"))
@@ -97,6 +99,8 @@ def extremum(op: Forward, dy: Tensor) -> Gradients:
 
 @gradient_rule("Where", broadcasts=True)
 def where(op: Forward, dy: Tensor) -> Gradients:
+    if marks.FILLS_MASK in op.node.meta and "Add" in map(op_name, marks.lineage(op.node)):
+        return None, dy, dy  # as through the Add of a mask that it stands for
     return None, op.b.Where(op.x, dy, 0), op.b.Where(op.x, 0, dy)
 
 

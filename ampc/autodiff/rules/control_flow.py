@@ -11,7 +11,9 @@ import onnx_ir as ir
 
 from ampc.autodiff.copying import Copies
 from ampc.autodiff.driver import backpropagate, dependents, is_real
+from ampc.autodiff.expand import expand, infer_missing
 from ampc.autodiff.replay import one_iteration, replay
+from ampc.autodiff.rules.sequences import stack_appended
 from ampc.autodiff.saving import SAVED, with_saved
 from ampc.autodiff.shapes import assume_shape, flip, move_axes, reshape_like, zeros_like
 from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
@@ -19,7 +21,7 @@ from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.control_flow import Tie, ties
 from ampc.graph.dims import dims_of
-from ampc.graph.query import ancestors, captured, reads
+from ampc.graph.query import ancestors, captured, nodes, op_name, reads, subgraphs
 from ampc.graph.tensors import BOOL, INT64
 
 
@@ -173,6 +175,13 @@ def _as_scanned(op: Forward, last_first: Tensor, tie: Tie, n: int) -> Tensor:
 def save_for_backward(op: Forward) -> Gradients:
     if SAVED in op.node.meta:
         return None
+    # An item of an outer sequence must be read from its tensor, so that the node captures that.
+    for inner in [inner for graph in subgraphs(op.node) for inner in nodes(graph)]:
+        if op_name(inner) in ("SequenceAt", "ConcatFromSequence"):
+            expand(op.b.model, inner, op.warn)
+    infer_missing(op.b.model, op.node)
+    if op.node.op_type == "Loop" and (stacking := stack_appended(op)):
+        return stacking
     wanted = [tie.defined[0] for tie in ties(op.node) if tie.carried]
     if op.node.op_type == "Loop":
         wanted.append(op.attribute("body").inputs[0])  # whose stack tells the number of iterations

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from ampc.autodiff.shapes import (
     assume_shape,
@@ -16,11 +17,13 @@ from ampc.autodiff.shapes import (
     reshape,
     reshape_like,
     size,
+    sizes,
     sum_over,
     unbroadcast,
 )
 from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
 from ampc.graph.builder import Tensor
+from ampc.graph.dims import static_dims
 from ampc.graph.query import results
 from ampc.graph.tensors import LOW_TYPES, largest
 from ampc.support.errors import AmpcError
@@ -37,31 +40,43 @@ def _standardize(x: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
     return assume_shape(normal, x.value), inverse.cast(x.dtype)
 
 
-def _standardize_gradient(g: Tensor, x: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
-    """The gradient of ``x``, and its standardized form. One kernel computes that again."""
-    b, axes = x.builder, list(range(axis, x.rank))
-    normal, inverse = _standardize(x, axis, epsilon)
-    centered = g - b.ReduceMean(g, axes) - normal * b.ReduceMean(g * normal, axes)
+def _scaled_mean(x: Tensor, scale: Tensor, axis: int) -> Tensor:
+    """The mean of ``x * scale`` from ``axis`` on, with those axes kept."""
+    b, dims = x.builder, static_dims(scale.value)
+    if dims is None or dims != x.shape[axis:]:
+        return b.ReduceMean(x * scale, list(range(axis, x.rank)))
+    # One launch in place of three; and CUDA's ReduceMean would store the sum in 16 bits.
+    means = b.Gemm(b.Flatten(x, axis=axis), b.Reshape(scale, [-1, 1]), alpha=1 / math.prod(dims))
+    return reshape(means, *sizes(x, 0, axis), [1] * len(dims))
+
+
+def _standardize_gradient(
+    op: Forward, dy: Tensor, scale: Tensor, axis: int
+) -> tuple[Tensor, Tensor]:
+    """The gradient of the operand, and the terms that add up to the gradient of ``scale``."""
+    epsilon = op.attribute("epsilon", 1e-5)
+    normal, inverse = _standardize(op.x, axis, epsilon)  # one kernel, and nothing to save
+    terms = dy * normal
+    centered = (
+        dy * scale - _scaled_mean(dy, scale, axis) - normal * _scaled_mean(terms, scale, axis)
+    )
     if epsilon * largest(LOW_TYPES["float16"]) ** 2 > 4:
-        return centered * inverse, normal
+        return centered * inverse, terms
     # For a constant row the inverse is past fp16's range, though the deviation is within it.
-    return centered / (1 / in_fp32(inverse, _STATISTICS)), normal
+    return centered / (1 / in_fp32(inverse, _STATISTICS)), terms
 
 
 @gradient_rule("LayerNormalization")
 def layer_norm(op: Forward, dy: Tensor) -> Gradients:
     x, scale, *bias = op.inputs
-    axis, epsilon = op.attribute("axis", -1) % x.rank, op.attribute("epsilon", 1e-5)
-    dx, normal = _standardize_gradient(assume_shape(dy * scale, x.value), x, axis, epsilon)
-    return [dx, unbroadcast(dy * normal, scale), *(unbroadcast(dy, shift) for shift in bias)]
+    dx, terms = _standardize_gradient(op, dy, scale, op.attribute("axis", -1) % x.rank)
+    return [dx, unbroadcast(terms, scale), *(unbroadcast(dy, shift) for shift in bias)]
 
 
 @gradient_rule("InstanceNormalization")
 def instance_norm(op: Forward, dy: Tensor) -> Gradients:
-    x, scale, _ = op.inputs
-    scaled = dy * per_channel(scale, x.rank)
-    dx, normal = _standardize_gradient(scaled, x, 2, op.attribute("epsilon", 1e-5))
-    return dx, channel_sum(dy * normal), channel_sum(dy)
+    dx, terms = _standardize_gradient(op, dy, per_channel(op.inputs[1], op.x.rank), 2)
+    return dx, channel_sum(terms), channel_sum(dy)
 
 
 @expansion("GroupNormalization")
@@ -74,14 +89,15 @@ def group_norm(op: Forward) -> Gradients:
 
 @gradient_rule("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_norm(op: Forward, dy: Tensor) -> Gradients:
-    b, (x, scale) = op.b, op.inputs
+    x, scale = op.inputs
     axes = list(range(op.attribute("axis", -1) % x.rank, x.rank))
     wide = op.in_fp32(_STATISTICS).b
     mean_square = divide_by_count(wide.ReduceSumSquare(x, axes), count(x, axes))
     root = wide.Sqrt(mean_square + op.attribute("epsilon", 1e-5))
-    normal, g = x / root, (dy * scale).cast(x.dtype)
-    dx = (g - normal * b.ReduceMean(g * normal, axes)) / root
-    return dx, unbroadcast(dy * normal.cast(dy.dtype), scale)
+    normal, dy, factor = x / root, dy.cast(x.dtype), scale.cast(x.dtype)
+    terms = dy * normal
+    dx = (dy * factor - normal * _scaled_mean(terms, factor, axes[0])) / root
+    return dx, unbroadcast(terms, scale).cast(scale.dtype)
 
 
 @expansion("SkipLayerNormalization", domain=_RUNTIME)

@@ -8,10 +8,13 @@ import onnx_ir as ir
 
 from ampc.autodiff.shapes import (
     assume_shape,
+    count,
     expand_like,
     identity_matrix,
+    reshape,
     reshape_like,
     size,
+    sizes,
     transpose,
     unbroadcast,
     unsqueeze,
@@ -30,6 +33,13 @@ def matmul(op: Forward, dy: Tensor) -> Gradients:
     if right.rank == 2:  # a layer's weight: one product over all rows, with no sum after it
         rows, d_rows = b.Flatten(left, axis=-1), b.Flatten(dy, axis=-1)
         return reshape_like(b.Gemm(d_rows, right, transB=1), left), b.Gemm(rows, d_rows, transA=1)
+    if left.rank > 3 and None not in left.shape and left.shape[:-2] == right.shape[:-2]:
+        # Attention. The runtime folds a swap into its product, unless it first merges the swap
+        # with the Transpose that split the heads; a view between the two prevents that.
+        lefts, rights, dys = map(_as_matrices, (left, right, dy))
+        return reshape_like(dys @ _swapped(rights), left), reshape_like(
+            _swapped(lefts) @ dys, right
+        )
     if right.rank == 1:
         dy, right = unsqueeze(dy, [-1]), unsqueeze(right, [1])
     if left.rank == 1:
@@ -40,6 +50,10 @@ def matmul(op: Forward, dy: Tensor) -> Gradients:
         gradient if gradient.rank == x.rank else reshape_like(gradient, x)
         for gradient, x in zip((d_left, d_right), op.inputs, strict=True)
     ]
+
+
+def _as_matrices(x: Tensor) -> Tensor:
+    return reshape(x, count(x, range(x.rank - 2)), *sizes(x, -2))
 
 
 def _sum_batches(product: Tensor, dy: Tensor, operand: Tensor) -> Tensor:

@@ -1,18 +1,23 @@
-"""Resize. It acts on each axis alone, so resizing a probe shows what it does in any mode."""
+"""Resize and GridSample."""
 
 from __future__ import annotations
 
+import functools
+import itertools
+
 from ampc.autodiff.rules.indexing import scatter_rows
 from ampc.autodiff.shapes import (
+    count,
     identity_matrix,
     move_axes,
     positions,
     reshape,
     same_size,
     size,
+    sizes,
     unsqueeze,
 )
-from ampc.autodiff.table import Forward, Gradients, gradient_rule
+from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
 from ampc.graph.builder import Tensor
 from ampc.graph.symbolic import contents
 from ampc.graph.tensors import FLOAT, INT64, small_constant
@@ -21,6 +26,7 @@ from ampc.support.errors import AmpcError
 
 @gradient_rule("Resize")
 def resize(op: Forward, dy: Tensor) -> Gradients:
+    """It acts on each axis alone, so resizing a probe shows what it does there, in any mode."""
     if op.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
         raise AmpcError("keep_aspect_ratio_policy must be 'stretch'")
     x, wide = op.x, op.in_fp32("finds where a Resize reads")
@@ -68,3 +74,45 @@ def _resize_rows(op: Forward, probe: Tensor, index: int, axis: int) -> Tensor:
     attributes = {**op.node.attributes, "axes": None, "extrapolation_value": None}
     resized = b.Resize(unsqueeze(probe, [0, 1]), region, scales, wanted, **attributes)
     return b.Squeeze(resized, [0, 1])
+
+
+@expansion("GridSample")
+def grid_sample(op: Forward) -> Gradients:
+    """A weighted sum of gathers, one for each corner of the cell that a point falls in."""
+    b, (x, grid), mode = op.b, op.inputs, op.attribute("mode", "linear")
+    if mode == "cubic" or op.attribute("padding_mode") == "reflection":
+        raise AmpcError("its cubic mode and its reflection padding have no gradient rule")
+    axes, points = range(2, x.rank), count(grid, range(1, grid.rank - 1))
+    flat = reshape(x, *sizes(x, 0, 2), count(x, axes))
+    grid = reshape(op.in_fp32("holds positions").inputs[1], size(grid, 0), 1, points, len(axes))
+    # The grid lists the last axis first.
+    sides = [_neighbors(op, grid.builder.Gather(grid, x.rank - 1 - a, axis=3), a) for a in axes]
+    terms = []
+    for corner in itertools.product(*sides):
+        place, weight = corner[0]
+        for axis, (index, share) in zip(axes[1:], corner[1:], strict=True):
+            place, weight = place * size(x, axis) + index, weight * share
+        places = b.Expand(place, b.vector(*sizes(x, 0, 2), points))
+        terms.append(b.GatherElements(flat, places, axis=2) * weight)
+    return reshape(functools.reduce(b.Add, terms), *sizes(x, 0, 2), *sizes(op.inputs[1], 1, -1))
+
+
+def _neighbors(op: Forward, coordinate: Tensor, axis: int) -> list[tuple[Tensor, Tensor]]:
+    """The indices that points read along one axis, with their weights."""
+    b = coordinate.builder
+    last = b.Squeeze(b.size(op.x, axis), [0]).cast(coordinate.dtype) - 1
+    if op.attribute("align_corners"):
+        at = (coordinate + 1) * (last * 0.5)
+    else:
+        at = (coordinate + 1) * ((last + 1) * 0.5) - 0.5
+    if op.attribute("padding_mode") == "border":
+        at = b.Clip(at, 0, last)
+    if op.attribute("mode") == "nearest":
+        found = [(b.Round(at), b.constant(1, at.dtype))]
+    else:
+        below = b.Floor(at)
+        found = [(below, below + 1 - at), (below + 1, at - below)]
+    return [
+        (b.Clip(index, 0, last).cast(INT64), b.Where((index >= 0) & (index <= last), weight, 0))
+        for index, weight in found
+    ]

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ampc.autodiff.shapes import plus, size
+from ampc.autodiff.saving import has_steady_shape
+from ampc.autodiff.shapes import count, move_axes, plus, reshape, size, sizes
 from ampc.autodiff.table import Forward, Gradients, expansion
-from ampc.graph.builder import Tensor
+from ampc.graph.builder import Builder, Tensor
+from ampc.graph.control_flow import Tie, ties
+from ampc.graph.edit import remove_node
 from ampc.graph.query import attribute, operand, operands, produced_by
 from ampc.graph.symbolic import known_ints
 from ampc.graph.tensors import INT64
@@ -26,9 +29,56 @@ def _items(sequence: ir.Value | None) -> list[ir.Value] | None:
 def concat_from_sequence(op: Forward) -> Gradients:
     b, items, axis = op.b, _items(op.node.inputs[0]), op.attribute("axis")
     if not items:
-        return None
+        return _restacked(op)
     parts = [b.Unsqueeze(item, [axis]) if op.attribute("new_axis") else item for item in items]
     return b.Concat(*parts, axis=axis)
+
+
+def _restacked(op: Forward) -> Tensor | None:
+    """Items that were sliced off one tensor, joined again."""
+    split = produced_by(op.node.inputs[0], "SplitToSequence")
+    if split is None or operand(split, 1) is not None or attribute(split, "keepdims", 1):
+        return None
+    x, is_stack = op.b.wrap(operands(split)[0]), op.attribute("new_axis", 0)
+    axis = op.attribute("axis") % (x.rank - 1 + is_stack)
+    moved = move_axes(x, [attribute(split, "axis", 0) % x.rank], axis)
+    if is_stack:
+        return moved
+    joined = count(moved, [axis, axis + 1])
+    return reshape(moved, *sizes(moved, 0, axis), joined, *sizes(moved, axis + 2))
+
+
+def stack_appended(op: Forward) -> list[Tensor] | None:
+    """Rebuild a Loop that appends one tensor to an empty list each iteration, to stack them."""
+    b, node, body = op.b, op.node, op.attribute("body")
+    tie = next((tie for tie in ties(node) if tie.carried and _only_appends(node, tie)), None)
+    if tie is None:
+        return None
+    index, append = tie.reads[0].position - 2, tie.reads[1].value().producer()
+    assert append is not None
+    item = Builder(b.model, body, prefix=b.prefix, notes=b.notes).Identity(append.inputs[1])
+    body.outputs.pop(1 + index)
+    body.outputs.insert(len(node.outputs), item.value)
+    remove_node(append)
+    body.inputs.pop(2 + index)
+    node.attributes.clear()  # the body moves to the new node
+    inputs = [value for position, value in enumerate(node.inputs) if position != 2 + index]
+    rebuilt = ir.node("Loop", inputs, {"body": body}, num_outputs=len(node.outputs))
+    b.add(rebuilt)
+    *results, stack = map(b.wrap, rebuilt.outputs)
+    results.insert(index, b.SplitToSequence(stack, keepdims=0))
+    return results
+
+
+def _only_appends(loop: ir.Node, tie: Tie) -> bool:
+    (before, final), after = tie.defined, tie.reads[1].value()
+    append = produced_by(after, "SequenceInsert")
+    if append is None or not produced_by(tie.reads[0].value(), "SequenceEmpty"):
+        return False
+    if list(before.consumers()) != [append] or after.uses() or operand(append, 2) is not None:
+        return False
+    is_stacked = all(attribute(reader, "new_axis") for reader in final.consumers())
+    return is_stacked or has_steady_shape(loop, operands(append)[1])
 
 
 @expansion("SequenceAt")
