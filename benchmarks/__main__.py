@@ -25,6 +25,7 @@ SECTIONS: dict[str, Callable[[Bench], Result]] = {
     "scale": scale.measure,
     "step-counts": training.measure_counts,
     "cpu-steps": training.measure_cpu,
+    "gradients": training.measure_gradients,
     "gpu": gpu.measure,
 }
 

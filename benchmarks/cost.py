@@ -13,9 +13,12 @@ def measure(bench: Bench) -> Result:
         (name, way): bench.converted(name, way, timed=True).run
         for name in bench.names
         for way in TITLES
+        if (name, way) != ("piper", "modelopt")  # it takes minutes, and no target needs it
     }
 
     def cell(name: str, way: str) -> str:
+        if (name, way) not in runs:
+            return "not timed"
         run = runs[name, way]
         return joined([run.cpu_s], ".1f") + ("" if run.status else f" s, {run.peak_mb:.0f} MB")
 

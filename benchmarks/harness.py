@@ -84,6 +84,8 @@ class Bench:
         self.work = work
         self.names = list(names)
         self.reuse_peers = reuse_peers
+        self.options = ["--work", work, "--corpus", corpus_folder, "--peers", peers]
+        """For a benchmark that runs as a program of its own."""
         self._corpus = corpus_folder
         self._peers = peers
         self._made_now: set[Path] = set()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,9 +10,11 @@ import numpy as np
 import onnx
 
 import ampc
-from benchmarks.harness import Bench, Run
-from benchmarks.results import FAILED, Result, joined
+from ampc.graph.save import save_model
+from benchmarks.harness import ROOT, Bench, Run
+from benchmarks.results import FAILED, Result, Target, joined
 from benchmarks.workloads import EXPORTED, LEARNING_RATE, WORKLOADS, batch
+from models.corpus import CORPUS
 from tests.helpers import parse
 
 
@@ -39,25 +42,19 @@ def side_by_side(bench: Bench, name: str, level: str, device: str) -> tuple[Run,
 
 
 def update_launches(bench: Bench, tensors: int) -> float:
-    """All that compiling adds to a graph in which each gradient costs one launch."""
-    names = [f"p{index}" for index in range(tensors)]
-    outputs = "".join(f", float[256] {name}_grad" for name in names)
-    body = " ".join(f"{name}_grad = Mul({name}, slope)" for name in names)
-    model = parse(f"""g (float[256] x) => (float loss{outputs}) <float one = {{1}}> {{
-        loss = ReduceSum<keepdims = 0>(x)
-        size = Shape(x)
-        seed = Expand(one, size)
-        slope = Mul(seed, x)
-        {body}
-    }}""")
-    ones = np.ones(256, np.float32)
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(ones, name) for name in names)
-    plain, step = bench.folder("update") / "graph.onnx", bench.folder("update") / "step.onnx"
-    onnx.save(model, plain)
+    """The second half of a step, from the bucket of scaled gradients to the next state."""
+    body = " ".join(f"h{i + 1} = MatMul(h{i}, w{i})" for i in range(tensors))
+    model = parse(f"g (float[4, 16] h0) => (float[4, 16] h{tensors}) {{ {body} }}")
+    for i in range(tensors):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(16, dtype="f"), f"w{i}"))
     optimizer = ampc.optim.AdamW(LEARNING_RATE, grad_clip=ampc.optim.ClipGradByGlobalNorm(1.0))
-    ampc.decorate(optimizer, level="O1").minimize(model, loss="loss").save(step)
-    before, after = (bench.plan(path, {"x": ones})["launches"] for path in (plain, step))
-    return after - before
+    step = ampc.decorate(optimizer, level="O1").minimize(model, loss=f"mse:h{tensors}")
+    update, path = step.update_graph(), bench.folder("update") / "update.onnx"
+    save_model(update, path)
+    (bucket,) = step.manifest.exchange.gradients
+    arrays = {name: tensor.numpy() for name, tensor in step.state.items()}
+    arrays[bucket] = np.zeros(tensors * 16 * 16, np.float32)
+    return bench.plan(path, {v.name: arrays[v.name] for v in update.graph.inputs})["launches"]
 
 
 def measure_counts(bench: Bench) -> Result:
@@ -104,4 +101,20 @@ def measure_cpu(bench: Bench) -> Result:
         ours, theirs = runs["distilgpt2"]
         ratio = ours.peak_mb / theirs.peak_mb
         result.at_most("Peak memory of distilgpt2's step / PyTorch's", 2, ratio, ".2f")
+    return result
+
+
+def measure_gradients(bench: Bench) -> Result:
+    """benchmarks/gradients.py is a program of its own, with a page of its own."""
+    from benchmarks.gradients import LOSSES
+
+    names = [name for name in LOSSES if name in bench.names]
+    result = Result(["The figures are in [Gradients](gradients.md)."])
+    if names:
+        command = [sys.executable, "-m", "benchmarks.gradients", *bench.options]
+        command += ["--models", *names] if len(bench.names) < len(CORPUS) else []
+        met = subprocess.run(command, cwd=ROOT).returncode == 0
+        result.targets.append(
+            Target("The targets on that page", "all", "all" if met else "not all", met)
+        )
     return result
