@@ -106,6 +106,9 @@ class Inference:
             value.type = kind
         if self.trust_annotations:
             dims = self._filled(dims, self._annotations.setdefault(value, dims_of(value)))
+        elif dims is None and self._depth and (value.is_graph_input() or value.is_graph_output()):
+            declared = dims_of(value)  # ONNX Runtime needs the ranks that a body declares
+            dims = None if declared is None else (None,) * len(declared)
         if dims is None or not isinstance(value.type, ir.TensorType):
             value.shape = None  # the tensors of a sequence may differ in shape
             return
@@ -202,8 +205,8 @@ class Inference:
         shapes = [dims_of(tie.reads[0].value()) if guess else None for tie in carried]
         trusted = self.trust_annotations
         while True:
-            # What a body declares often describes only the first iteration.
-            self.trust_annotations = False
+            # What a Loop's body declares often describes only the first iteration.
+            self.trust_annotations = trusted and not may_change
             for tie, dims in zip(carried, shapes, strict=True):
                 inner = tie.defined[0]
                 self._assign(inner, (inner.type or tie.reads[0].value().type, dims))

@@ -30,6 +30,12 @@ SHAPE_READERS = frozenset({"Shape", "Size"})
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 """Name the type of a node's result."""
 
+NOT_ON_THE_CPU_FROM_22 = frozenset({
+    "GlobalLpPool", "MaxRoiPool", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
+    "RandomUniformLike", "RoiAlign", "Bernoulli",
+})  # fmt: skip
+"""ONNX Runtime's CPU provider has no kernel for these from opset 22."""
+
 _RANDOM = {
     "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli",
     "Multinomial",

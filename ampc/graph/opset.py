@@ -1,4 +1,4 @@
-"""Raising a model's opset in place.
+"""Changing a model's opset in place.
 
 onnx's converter works on protos, so it would hold all weights in memory and drop notes on nodes.
 Only the changes of form between opsets 7 and 23 need code; the others just admit more types.
@@ -16,7 +16,9 @@ from ampc.graph.builder import Builder
 from ampc.graph.dims import dims_of, static_dims
 from ampc.graph.edit import remove_node, set_attribute, set_element_type, set_inputs
 from ampc.graph.query import attribute, describe, nodes, operand, operands, results
+from ampc.graph.schemas import onnx_schema, signature
 from ampc.graph.tensors import BOOL, FLOAT, INT64
+from ampc.graph.verify import type_fault
 
 HIGHEST_REACHABLE = 23
 _OLDEST = 7
@@ -56,6 +58,31 @@ def raise_opset(model: ir.Model, version: int) -> None:
         for since, upgrade in () if node.domain else _UPGRADES.get(node.op_type, ()):
             if current < since <= version:
                 upgrade(Builder.replacing(model, node), node)
+
+
+def restamp_opset(model: ir.Model, version: int) -> bool:
+    """Declare an older opset, from 21 on, if every node reads the same there. True if it did."""
+    if opset_of(model) <= version:
+        return False
+    members = nodes(model.graph)
+    if not all(node.domain or _fits(node, opset_of(model), version) for node in members):
+        return False
+    model.opset_imports[""] = version
+    for node in members:
+        node.version = None
+    return True
+
+
+def _fits(node: ir.Node, current: int, version: int) -> bool:
+    old, new = signature("", node.op_type, version), signature("", node.op_type, current)
+    if old is None or new is None or old.since == new.since:
+        return old is not None
+    known = onnx_schema("", node.op_type, version).attributes
+    return (
+        (old.inputs, old.outputs) == (new.inputs, new.outputs)
+        and all(name in known for name in node.attributes)
+        and type_fault(node, {"": version}) is None
+    )
 
 
 def _take(node: ir.Node, name: str, default: Any = None) -> Any:

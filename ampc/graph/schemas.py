@@ -23,6 +23,7 @@ class Signature:
     allowed: Mapping[str, frozenset[str]]
     mixed: frozenset[str] = frozenset()
     """Variables of variadic operands that need not agree with each other."""
+    input_counts: range = range(2**31)
 
     def input_variable(self, index: int) -> str:
         return self.inputs[min(index, len(self.inputs) - 1)] if self.inputs else ""
@@ -59,6 +60,7 @@ def signature(domain: str, op_type: str, opset: int) -> Signature | None:
             tuple(parameter.type_str for parameter in schema.outputs),
             {c.type_param_str: frozenset(c.allowed_type_strs) for c in schema.type_constraints},
             frozenset(p.type_str for p in parameters if not p.is_homogeneous),
+            range(schema.min_input, schema.max_input + 1),
         )
     entry = _runtime_ops().get(f"{domain}.{op_type}" if domain else op_type)
     if entry is None:

@@ -53,7 +53,7 @@ def _verify_graph(graph: ir.Graph, visible: dict[str, ir.Value], opsets: Mapping
         nested = subgraphs(node)
         for subgraph in nested:
             _verify_graph(subgraph, visible, opsets)
-        fault = _carried_fault(node) if nested else _type_fault(node, opsets)
+        fault = _carried_fault(node) if nested else type_fault(node, opsets)
         if fault:
             raise InvalidGraph(f"{describe(node)} {fault}")
         for value in node.outputs:
@@ -65,10 +65,12 @@ def _verify_graph(graph: ir.Graph, visible: dict[str, ir.Value], opsets: Mapping
         visible.popitem()
 
 
-def _type_fault(node: ir.Node, opsets: Mapping[str, int]) -> str | None:
+def type_fault(node: ir.Node, opsets: Mapping[str, int]) -> str | None:
     signature = signature_of(node, opsets)
     if signature is None:
         return None
+    if len(node.inputs) not in signature.input_counts:
+        return f"has {len(node.inputs)} inputs, which its op does not allow"
     if node.op_type == "Cast" and element_type(node.outputs[0]) not in (
         None,
         attribute(node, "to"),

@@ -8,6 +8,8 @@ from ampc.passes.context import Context
 from ampc.passes.registry import register
 from ampc.precision.blame import blame, suspects
 from ampc.precision.casting import apply_plan
+from ampc.precision.costs import work
+from ampc.precision.op_lists import LOW_OPS
 from ampc.precision.placement import place
 from ampc.precision.plan import Classification, Decision, Plan
 from ampc.precision.sites import Site
@@ -15,7 +17,10 @@ from ampc.runtime.calibration import Baseline
 from ampc.runtime.compare import OutputError, worst_error
 from ampc.support.settings import tolerance_for
 
-_AIM = 0.75  # of the tolerance: a search that used it all up would fail on the next input
+# A plan that uses up its tolerance on these inputs would exceed it on the next. Shares of it:
+_AIM = 0.7
+_TOO_CLOSE = 0.8
+_WORK_FOR_A_MARGIN = 0.05  # the share of 16-bit work that a mere margin may cost
 _ROUNDS_ON_FEW_BATCHES = 3
 
 
@@ -36,8 +41,12 @@ def run(context: Context, *, tolerance: float | None = None) -> None:
     plan = context.get(Plan)
     errors = searcher.measure(plan)
     worst_batches: set[int] = set()
+    if _TOO_CLOSE * limit < _worst(errors) <= limit:
+        safer = searcher.repair(plan, [_worst_batch(errors)])
+        if safer and _worst(safer[1]) < _worst(errors) and _is_nearly_as_low(safer[0], plan):
+            plan, errors = safer
     while _worst(errors) > limit:
-        worst_batches.add(max(range(len(errors)), key=lambda index: worst_error(errors[index])))
+        worst_batches.add(_worst_batch(errors))
         few = len(worst_batches) <= _ROUNDS_ON_FEW_BATCHES
         repaired = searcher.repair(plan, sorted(worst_batches) if few else range(len(errors)))
         if repaired is None:
@@ -51,10 +60,22 @@ def _worst(errors: list[list[OutputError]]) -> float:
     return max(map(worst_error, errors))
 
 
+def _worst_batch(errors: list[list[OutputError]]) -> int:
+    return max(range(len(errors)), key=lambda index: worst_error(errors[index]))
+
+
+def _is_nearly_as_low(plan: Plan, other: Plan) -> bool:
+    products = list(plan.layout.with_op(*LOW_OPS))
+    own, others = (sum(work(s.node) for s in products if each.is_low(s)) for each in (plan, other))
+    return own >= (1 - _WORK_FOR_A_MARGIN) * others
+
+
 class _Searcher:
     def __init__(self, context: Context, baseline: Baseline, limit: float) -> None:
         self.context, self.baseline, self.limit = context, baseline, limit
-        self.blamed = Decision(False, "tolerance", f"in 16 bits the error passed {limit:g}")
+        self.blamed = Decision(
+            False, "tolerance", f"in 16 bits the error would reach or near {limit:g}"
+        )
         self.runs = 0
 
     def measure(self, plan: Plan, batches: Iterable[int] | None = None) -> list[list[OutputError]]:
@@ -93,6 +114,6 @@ class _Searcher:
             replace(found, decisions=reopened), plan.placement, self.context.settings.level
         )
         errors = self.measure(tidied)
-        if _worst([errors[index] for index in chosen]) <= self.limit:
+        if _worst([errors[index] for index in chosen]) <= max(aim, _TOO_CLOSE * self.limit):
             return tidied, errors
         return repaired, self.measure(repaired)

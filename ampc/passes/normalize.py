@@ -1,12 +1,11 @@
 from __future__ import annotations
 
 from ampc.graph.normalize import normalize
-from ampc.graph.opset import opset_of
+from ampc.graph.opset import opset_of, restamp_opset
 from ampc.graph.save import stored_bytes
 from ampc.passes.context import Context
 from ampc.passes.facts import Original
 from ampc.passes.registry import register
-from ampc.rewrites.legalize import lower_opset_stamp
 from ampc.targets import find_target
 
 
@@ -16,5 +15,7 @@ def run(context: Context) -> None:
     normalize(context.model)
     if context.find(Original) is None:
         context.put(Original(stored_bytes(context.model)))
-    if lower_opset_stamp(context.model, find_target(context.settings.target)):
+    # onnx stamps new models with an opset that the runtime refuses, though their ops are older.
+    newest = find_target(context.settings.target).newest_opset
+    if newest is not None and restamp_opset(context.model, newest):
         context.note(f"set the opset to {opset_of(context.model)}, the newest ONNX Runtime loads")

@@ -22,7 +22,7 @@ def labels(node: ir.Node) -> list[str]:
     for member in marks.lineage(node):
         found.append(name_of(member))
         notes = member.metadata_props
-        found += re.findall(r"'([^']+)'", notes.get(_SCOPES, ""))
+        found += filter(None, re.findall(r"'([^']*)'", notes.get(_SCOPES, "")))
         found += [notes["namespace"]] if "namespace" in notes else []
     return found
 

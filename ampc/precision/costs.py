@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ampc.graph import ops
 from ampc.graph.dims import Dims, dims_of
-from ampc.graph.query import operands
+from ampc.graph.query import operand, operands
 from ampc.graph.tensors import is_readable
 from ampc.precision.cut import End, Term, When
 from ampc.precision.sites import Layout, Site
@@ -77,3 +77,15 @@ def _elements(dims: Dims | None) -> int:
         return _UNKNOWN
     factors = [factor for dim in dims for factor in str(dim).split("*")]
     return math.prod(int(factor) if factor.isdecimal() else _SYMBOL for factor in factors)
+
+
+def work(node: ir.Node) -> float:
+    """Multiplications, roughly: results, times the length of the sum behind each."""
+    results = max(map(elements, node.outputs))
+    first, second = operand(node, 0), operand(node, 1)
+    if "Conv" in node.op_type and (dims := dims_of(second)) and isinstance(dims[0], int):
+        sliding = elements(first) if node.op_type == "ConvTranspose" else results
+        return sliding * elements(second) / max(dims[0], 1)
+    if node.op_type in ("MatMul", "FusedMatMul") and (dims := dims_of(first)):
+        return results * elements(ir.Value(shape=ir.Shape(dims[-1:])))
+    return math.sqrt(results * elements(first) * elements(second))

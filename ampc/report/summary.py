@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from ampc.graph.dims import dims_of
-from ampc.graph.query import element_type, is_float_cast, name_of, nodes, op_name, operand
+from ampc.graph.query import element_type, is_float_cast, name_of, nodes, op_name
 from ampc.graph.save import stored_bytes
 from ampc.graph.tensors import FLOAT, FLOATS, LOW, dtype_name
 from ampc.passes.context import Context
 from ampc.passes.facts import Measurement, Original
-from ampc.precision.costs import elements
+from ampc.precision.costs import work
 from ampc.precision.op_lists import LOW_OPS
 from ampc.precision.plan import Decision, Plan
 from ampc.precision.ranges import Ranges
@@ -96,7 +94,7 @@ def summarize(context: Context) -> Report:
     ops: dict[str, dict[str, int]] = {}
     for (op, precision), count in sorted(Counter((r.op, r.precision) for r in rows).items()):
         ops.setdefault(op, {})[precision] = count
-    work = [(_work(node), _precision(node) in LOW) for node in members if op_name(node) in LOW_OPS]
+    work = [(work(node), _precision(node) in LOW) for node in members if op_name(node) in LOW_OPS]
     total = sum(amount for amount, _ in work)
     original, ranges, size = context.find(Original), context.find(Ranges), stored_bytes(model)
     kept = [row for row in rows if row.precision == "float32" and row.cause]
@@ -145,15 +143,3 @@ def _precision(node: ir.Node) -> ir.DataType | None:
         if (dtype := element_type(value)) in FLOATS:
             return dtype
     return None
-
-
-def _work(node: ir.Node) -> float:
-    """Multiplications, roughly: results, times the length of the sum behind each."""
-    results = max(map(elements, node.outputs))
-    first, second = operand(node, 0), operand(node, 1)
-    if "Conv" in node.op_type and (dims := dims_of(second)) and isinstance(dims[0], int):
-        sliding = elements(first) if node.op_type == "ConvTranspose" else results
-        return sliding * elements(second) / max(dims[0], 1)
-    if node.op_type in ("MatMul", "FusedMatMul") and (dims := dims_of(first)):
-        return results * elements(ir.Value(shape=ir.Shape(dims[-1:])))
-    return math.sqrt(results * elements(first) * elements(second))

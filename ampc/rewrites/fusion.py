@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from ampc.graph import ops
 from ampc.graph.builder import Builder
 from ampc.graph.edit import remove_node, take_over
 from ampc.graph.opset import obstacle, opset_of, raise_opset
@@ -18,7 +19,12 @@ def fuse(model: ir.Model, target: Target, may_raise_opset: bool) -> int:
     """Returns the number of patterns replaced."""
     needed = sorted({pattern.opset for pattern in _find(model)}, reverse=True)
     for version in needed if may_raise_opset else ():
-        if not obstacle(model, version) and not losing_kernels(model, target, version):
+        leaves_the_cpu = opset_of(model) < 22 <= version and any(
+            node.op_type in ops.NOT_ON_THE_CPU_FROM_22 for node in nodes(model.graph)
+        )
+        if not (
+            leaves_the_cpu or obstacle(model, version) or losing_kernels(model, target, version)
+        ):
             raise_opset(model, version)
             break
     count = 0

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-import onnx
 import onnx_ir as ir
 
+from ampc.graph import ops
 from ampc.graph.builder import Builder
 from ampc.graph.edit import remove_node, take_over
 from ampc.graph.opset import obstacle, opset_of, raise_opset
 from ampc.graph.query import describe, element_type, nodes, results
-from ampc.graph.schemas import Signature, signature, type_name
+from ampc.graph.schemas import signature, type_name
 from ampc.graph.tensors import FLOAT
 from ampc.rewrites.decompose import DECOMPOSITIONS, can_decompose
 from ampc.targets import Target
 
 _FIRST_WITH_BFLOAT16 = 13
-_LAST_WITH_ALL_KERNELS = 21
+LAST_WITH_ALL_KERNELS = 21
 _FIRST_WITH_BFLOAT16_CONV = 22
 
 
@@ -38,7 +38,7 @@ def raise_for_bfloat16(model: ir.Model, target: Target, heavy_ops: Collection[st
     current = opset_of(model)
     wanted = {_FIRST_WITH_BFLOAT16}
     for op in present:
-        last = _FIRST_WITH_BFLOAT16_CONV if op in heavy_ops else _LAST_WITH_ALL_KERNELS
+        last = _FIRST_WITH_BFLOAT16_CONV if op in heavy_ops else LAST_WITH_ALL_KERNELS
         versions = range(current, last + 1)
         wanted.add(
             next((v for v in versions if _runs(target, op, v, ir.DataType.BFLOAT16)), current)
@@ -46,6 +46,13 @@ def raise_for_bfloat16(model: ir.Model, target: Target, heavy_ops: Collection[st
     stopped = None
     for version in sorted(wanted, reverse=True):
         stuck = [n for n in losing_kernels(model, target, version) if not can_decompose(n)]
+        if current < _FIRST_WITH_BFLOAT16_CONV <= version:  # nor may a node lose its only kernel
+            stuck += (
+                node
+                for node in nodes(model.graph)
+                if node.op_type in ops.NOT_ON_THE_CPU_FROM_22
+                and not _runs(target, node.op_type, version)
+            )
         why = obstacle(model, version)
         if stuck and not why:
             why = f"the {describe(stuck[0])} would lose its kernel at opset {version}"
@@ -56,47 +63,26 @@ def raise_for_bfloat16(model: ir.Model, target: Target, heavy_ops: Collection[st
     return stopped
 
 
-def lower_opset_stamp(model: ir.Model, target: Target) -> bool:
-    """onnx stamps new models with an opset that the runtime refuses, though their ops are older."""
-    current, newest = opset_of(model), target.newest_opset
-    if newest is None or current <= newest:
-        return False
-    for node in nodes(model.graph):
-        if not node.domain:
-            old, new = (signature("", node.op_type, version) for version in (newest, current))
-            if old is None or new is None or not _has_same_form(node, newest, old, new):
-                return False
-    model.opset_imports[""] = newest
-    for node in nodes(model.graph):
-        node.version = None
-    return True
-
-
-def _has_same_form(node: ir.Node, opset: int, old: Signature, new: Signature) -> bool:
-    known = (
-        onnx.defs.get_schema(node.op_type, opset).attributes if onnx.defs.has(node.op_type) else {}
-    )
-    return (old.inputs, old.outputs) == (new.inputs, new.outputs) and all(
-        name in known for name in node.attributes
-    )
-
-
-def replace_unsupported(model: ir.Model, target: Target) -> int:
-    """Write out, in other ops, those that the target has no kernel for. Returns how many."""
-    opset, count = opset_of(model), 0
+def lacking_kernels(model: ir.Model, target: Target) -> list[ir.Node]:
+    """The nodes whose kernels ended before the model's opset."""
+    opset = opset_of(model)
+    if opset <= LAST_WITH_ALL_KERNELS:
+        return []
     missing = {op for op in DECOMPOSITIONS if not _runs(target, op, opset)}
-    for node in nodes(model.graph) if missing and opset > _LAST_WITH_ALL_KERNELS else ():
-        if (
-            node.op_type in missing
-            and can_decompose(node)
-            and element_type(node.inputs[0]) == FLOAT
-        ):
-            built = DECOMPOSITIONS[node.op_type](Builder.replacing(model, node), node)
-            for old, new in zip(results(node), built, strict=False):
-                take_over(model, old, new.value)
-            remove_node(node)
-            count += 1
-    return count
+    return [node for node in nodes(model.graph) if not node.domain and node.op_type in missing]
+
+
+def replace_unsupported(model: ir.Model, unsupported: list[ir.Node]) -> int:
+    """Write these nodes out in other ops, where that can be done. Returns how many."""
+    replaceable = [
+        n for n in unsupported if can_decompose(n) and element_type(n.inputs[0]) == FLOAT
+    ]
+    for node in replaceable:
+        built = DECOMPOSITIONS[node.op_type](Builder.replacing(model, node), node)
+        for old, new in zip(results(node), built, strict=False):
+            take_over(model, old, new.value)
+        remove_node(node)
+    return len(replaceable)
 
 
 def _runs(target: Target, op: str, opset: int, dtype: ir.DataType = FLOAT) -> bool:

@@ -19,6 +19,7 @@ import onnxruntime as ort
 from onnx import TensorProto, helper
 
 from ampc.graph.save import stored_bytes, to_proto, write_model
+from ampc.runtime.cpu_kernels import with_cpu_kernels
 from ampc.support.errors import AmpcError, one_line
 from ampc.support.settings import DEVICES, choose
 
@@ -118,6 +119,7 @@ def _starts_on_cuda() -> bool:
 def open_session(model: ir.Model, device: str, *, optimize: bool = True, tf32: bool = True) -> Any:
     """An ``InferenceSession`` on a resolved device. Unoptimized, nodes run as they are written."""
     options, cuda_options = _options(optimize), {"use_tf32": str(int(tf32))}
+    model = with_cpu_kernels(model) if device == "cpu" else model
     with runtime_errors("ONNX Runtime cannot load the model"):
         if stored_bytes(model) <= _IN_MEMORY_LIMIT:
             return _start(to_proto(model).SerializeToString(), device, options, cuda_options)
