@@ -94,8 +94,10 @@ def summarize(context: Context) -> Report:
     ops: dict[str, dict[str, int]] = {}
     for (op, precision), count in sorted(Counter((r.op, r.precision) for r in rows).items()):
         ops.setdefault(op, {})[precision] = count
-    work = [(work(node), _precision(node) in LOW) for node in members if op_name(node) in LOW_OPS]
-    total = sum(amount for amount, _ in work)
+    products = [
+        (work(node), _precision(node) in LOW) for node in members if op_name(node) in LOW_OPS
+    ]
+    total = sum(amount for amount, _ in products)
     original, ranges, size = context.find(Original), context.find(Ranges), stored_bytes(model)
     kept = [row for row in rows if row.precision == "float32" and row.cause]
     return Report(
@@ -104,7 +106,7 @@ def summarize(context: Context) -> Report:
         target=settings.target,
         ops=ops,
         casts=sum(node.op_type == "Cast" and is_float_cast(node) for node in members),
-        low_share=sum(amount for amount, low in work if low) / total if total else None,
+        low_share=sum(amount for amount, low in products if low) / total if total else None,
         weight_bytes=size,
         original_weight_bytes=original.weight_bytes if original else size,
         fp32_causes=dict(Counter(row.cause for row in kept).most_common()),
