@@ -119,6 +119,8 @@ def _starts_on_cuda() -> bool:
 def open_session(model: ir.Model, device: str, *, optimize: bool = True, tf32: bool = True) -> Any:
     """An ``InferenceSession`` on a resolved device. Unoptimized, nodes run as they are written."""
     options, cuda_options = _options(optimize), {"use_tf32": str(int(tf32))}
+    if device == "cpu":  # the pattern is one more block, on top of what the first run took
+        options.enable_mem_pattern = False
     model = with_cpu_kernels(model) if device == "cpu" else model
     with runtime_errors("ONNX Runtime cannot load the model"):
         if stored_bytes(model) <= _IN_MEMORY_LIMIT:
