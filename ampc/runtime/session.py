@@ -9,7 +9,7 @@ import io
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,8 @@ from ampc.graph.save import stored_bytes, to_proto, write_model
 from ampc.runtime.cpu_kernels import with_cpu_kernels
 from ampc.support.errors import AmpcError, one_line
 from ampc.support.settings import DEVICES, choose
+
+DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 _CUDA = "CUDAExecutionProvider"
 _IN_MEMORY_LIMIT = 64 * 2**20
@@ -88,11 +90,10 @@ def cuda_obstacle() -> str | None:
                 "onnxruntime has overwritten onnxruntime-gpu; uninstall both, then reinstall ampc"
             )
         return "this build of ONNX Runtime has no CUDA provider; it needs onnxruntime-gpu"
-    driver = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
     try:
-        status = ctypes.CDLL(driver).cuInit(0)
+        status = ctypes.CDLL(DRIVER).cuInit(0)
     except OSError:
-        return f"no NVIDIA driver was found ({driver} does not load), so there is no usable GPU"
+        return f"no NVIDIA driver was found ({DRIVER} does not load), so there is no usable GPU"
     if status:
         return f"the NVIDIA driver finds no usable GPU (cuInit returns {status})"
     if _starts_on_cuda():
@@ -116,9 +117,21 @@ def _starts_on_cuda() -> bool:
     return True
 
 
-def open_session(model: ir.Model, device: str, *, optimize: bool = True, tf32: bool = True) -> Any:
-    """An ``InferenceSession`` on a resolved device. Unoptimized, nodes run as they are written."""
+def open_session(
+    model: ir.Model,
+    device: str,
+    *,
+    optimize: bool = True,
+    tf32: bool = True,
+    configure: Callable[[Any, dict[str, str]], None] | None = None,
+) -> Any:
+    """An ``InferenceSession`` on a resolved device. Unoptimized, nodes run as they are written.
+
+    ``configure`` may change the session's options and the CUDA provider's.
+    """
     options, cuda_options = _options(optimize), {"use_tf32": str(int(tf32))}
+    if configure is not None:
+        configure(options, cuda_options)
     if device == "cpu":  # the pattern is one more block, on top of what the first run took
         options.enable_mem_pattern = False
     model = with_cpu_kernels(model) if device == "cpu" else model
