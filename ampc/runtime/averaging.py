@@ -11,6 +11,7 @@ from ampc.graph.dims import static_dims
 from ampc.graph.query import values_by_name
 from ampc.graph.tensors import FLOAT, LOW_TYPES
 from ampc.runtime.buffers import Buffer, Program
+from ampc.runtime.place import Place
 from ampc.runtime.ranks import Ranks
 from ampc.runtime.step_graphs import weighted_sum
 from ampc.support.errors import AmpcError
@@ -29,8 +30,8 @@ def mean_loss(parts: Sequence[Part]) -> float:
 class Average:
     """Keeps the running mean of the ``exchange`` tensors on the device."""
 
-    def __init__(self, step: Step, device: str) -> None:
-        self._manifest, self._device = step.manifest, device
+    def __init__(self, step: Step, place: Place) -> None:
+        self._manifest, self._place = step.manifest, place
         named = values_by_name(step.model.graph)
         found = {name: static_dims(named[name]) for name in step.manifest.exchange.tensors}
         self._shapes = {name: shape for name, shape in found.items() if shape is not None}
@@ -42,7 +43,7 @@ class Average:
         self._weight = 0.0
 
     def _allocate(self) -> dict[str, Buffer]:
-        return {name: Buffer(self._device, FLOAT, shape) for name, shape in self._shapes.items()}
+        return {name: Buffer(self._place, FLOAT, shape) for name, shape in self._shapes.items()}
 
     @functools.cached_property
     def _latest(self) -> dict[str, Buffer]:
@@ -50,7 +51,7 @@ class Average:
 
     @functools.cached_property
     def _adder(self) -> Program:
-        return Program(weighted_sum(self._shapes.values()), self._device, "accumulating gradients")
+        return Program(weighted_sum(self._shapes.values()), self._place, "accumulating gradients")
 
     def reset(self) -> None:
         self._weight = 0.0

@@ -13,6 +13,7 @@ import onnxruntime as ort
 from ampc.graph.query import name_of
 from ampc.graph.tensors import FLOAT, LOW, Array, convert_array
 from ampc.runtime.emulate import emulated, holds_low, seed_random_ops
+from ampc.runtime.place import Place
 from ampc.runtime.session import open_session, runtime_errors
 
 _ALIGNMENT = 64  # as ONNX Runtime aligns its own tensors
@@ -21,15 +22,17 @@ _ALIGNMENT = 64  # as ONNX Runtime aligns its own tensors
 class Buffer:
     """A preallocated tensor. On the CPU a 16-bit one is held, rounded, in fp32."""
 
-    def __init__(self, device: str, dtype: ir.DataType, shape: Sequence[int]) -> None:
+    def __init__(self, place: Place, dtype: ir.DataType, shape: Sequence[int]) -> None:
         self.dtype, self.shape = dtype, tuple(shape)
         self._host: Array | None = None
-        if device == "cpu":
+        if place.device == "cpu":
             self._host = _aligned(FLOAT if dtype in LOW else dtype, self.shape)
             self.value = _wrapped(self._host)
         else:
             with runtime_errors("allocating on the device"):
-                self.value = ort.OrtValue.ortvalue_from_shape_and_type(shape, int(dtype), device)
+                self.value = ort.OrtValue.ortvalue_from_shape_and_type(
+                    shape, int(dtype), place.device, place.index
+                )
 
     def read(self) -> Array:
         """The contents. On the CPU this is the buffer itself, which later steps overwrite."""
@@ -57,17 +60,20 @@ class Buffer:
 class Program:
     """A graph that is ready to run, in emulation if it holds 16-bit values and has no GPU."""
 
-    def __init__(self, model: ir.Model, device: str, what: str, seed: int = 0) -> None:
+    def __init__(self, model: ir.Model, place: Place, what: str, seed: int = 0) -> None:
         """Takes ``model`` over. ``what`` names it in errors."""
         self.what = what
         self.inputs = list(model.graph.inputs)
         self.output_names = frozenset(map(name_of, model.graph.outputs))
         self.input_names = frozenset(map(name_of, self.inputs))
         seed_random_ops(model, seed)
-        emulates = device == "cpu" and holds_low(model)
+        emulates = place.device == "cpu" and holds_low(model)
         self._widened = {v.name for v in self.inputs if emulates and v.dtype in LOW}
         self._session = open_session(
-            emulated(model) if emulates else model, device, optimize=not emulates
+            emulated(model) if emulates else model,
+            place.device,
+            optimize=not emulates,
+            configure=place.configure,
         )
 
     def run(

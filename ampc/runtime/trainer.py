@@ -25,6 +25,7 @@ from ampc.runtime.emulate import holds_low
 from ampc.runtime.export import trained_model
 from ampc.runtime.feeds import Feeds
 from ampc.runtime.overflow import diagnose
+from ampc.runtime.place import Place
 from ampc.runtime.ranks import Ranks
 from ampc.runtime.session import resolve_device
 from ampc.support.errors import AmpcError, AmpcWarning, require_count, require_number
@@ -94,6 +95,7 @@ class Trainer:
                     "make one with ampc.decorate(optimizer).minimize(model, loss=...)"
                 )
             self.device = resolve_device(device)
+            self._place = Place.of(self._ranks, self.device)
             self._step = step if isinstance(step, Step) else Step.load(step)
             self._manifest = self._step.manifest
             self._data_inputs = self._step.data_inputs
@@ -266,7 +268,7 @@ class Trainer:
 
     def _allocate(self) -> Buffers:
         return {
-            name: Buffer(self.device, tensor.dtype, tensor.shape.numpy())
+            name: Buffer(self._place, tensor.dtype, tensor.shape.numpy())
             for name, tensor in self._step.state.items()
         }
 
@@ -296,12 +298,12 @@ class Trainer:
         if what not in self._programs:
             key = repr((self.seed, self.steps, self._ranks.rank, what)).encode()
             seed = int.from_bytes(hashlib.sha256(key).digest()[:4], "little")
-            self._programs[what] = Program(cut(self._step), self.device, f"running {what}", seed)
+            self._programs[what] = Program(cut(self._step), self._place, f"running {what}", seed)
         return self._programs[what]
 
     @functools.cached_property
     def _average(self) -> Average:
-        return Average(self._step, self.device)
+        return Average(self._step, self._place)
 
     def _in_halves(
         self, feeds: Batches, outputs: Buffers, flag: list[str]
