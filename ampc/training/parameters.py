@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ampc.autodiff.table import FLAT
 from ampc.graph.dims import dims_of
-from ampc.graph.query import element_type, op_name, produced_by, subgraphs
+from ampc.graph.query import ancestors, element_type, op_name, produced_by, subgraphs
 from ampc.graph.tensors import FLOAT, FLOATS, SMALL, Array
 from ampc.support.errors import AmpcError, listing
 from ampc.support.patterns import select
@@ -26,14 +27,12 @@ _WEIGHT_OPERANDS = {
 }
 _FIRST_SETTING = {
     **dict.fromkeys(
-        ("Sign", "Floor", "Ceil", "Round", "Hardmax", "Range", "OneHot", "EyeLike", "Bernoulli",
-         "RandomNormalLike", "RandomUniformLike", "DequantizeLinear"), 0),
-    **dict.fromkeys(
         ("Clip", "Dropout", "Pad", "Resize", "Upsample", "CastLike", "RotaryEmbedding",
-         "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"), 1),
+         "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "QuantizeLinear",
+         "DequantizeLinear"), 1),
     "BatchNormalization": 3,
 }  # fmt: skip
-"""By op, the operand from which on all are settings or statistics, or get no gradient."""
+"""By op, the operand from which on all are settings or statistics."""
 _VIEWS = {
     "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile",
     "Slice", "Cast",
@@ -50,7 +49,7 @@ def influences(loss: ir.Value) -> set[ir.Value]:
         if value is None or value in found or element_type(value) not in (None, *FLOATS):
             continue
         found.add(value)
-        if (node := value.producer()) is not None:
+        if (node := value.producer()) is not None and op_name(node) not in FLAT:
             pending += node.inputs[: _FIRST_SETTING.get(op_name(node))]
             pending += (output for graph in subgraphs(node) for output in graph.outputs)
     return found
@@ -64,6 +63,18 @@ def default_parameters(candidates: Mapping[str, ir.Value]) -> list[str]:
     )
     chosen = [name for name, v in candidates.items() if _is_weight(v, prefers_initializers)]
     return chosen or [name for name, value in candidates.items() if dims_of(value)]
+
+
+def cut_off(stored: Mapping[str, ir.Value], loss: ir.Value, reached: set[ir.Value]) -> list[str]:
+    """The layers' weights that change the loss, but only through ops that have no slope."""
+    upstream = ancestors([loss], stop=lambda value: bool(produced_by(value, "Shape", "Size")))
+    return [
+        name
+        for name, value in stored.items()
+        if value not in reached
+        and value.dtype == FLOAT
+        and any(op_name(node) in _LAYERS and node in upstream for node, _ in _uses(value))
+    ]
 
 
 def choose(
@@ -121,6 +132,8 @@ def _is_weight(value: ir.Value, prefers_initializers: bool) -> bool:
     is_vector = sum(size > 1 for size in shape) <= 1
     if not shape or tensor.size == 0 or (is_vector and all(_sets_angles(n) for n, _ in uses)):
         return False
+    if any(index >= _FIRST_SETTING.get(op_name(node), math.inf) for node, index in uses):
+        return False  # exporters share equal constants, whatever they are for
     layers = [node for node, index in uses if index in _WEIGHT_OPERANDS.get(op_name(node), ())]
     biased = [node for node, index in uses if is_vector and _adds_to_layer(node, index)]
     if tensor.size == 1:
@@ -184,4 +197,4 @@ def _is_sinusoid_table(array: Array) -> bool:
     rows = np.squeeze(array)
     if rows.ndim != 2 or not np.isin(rows[0], (0, 1)).all() or np.abs(rows).max() > 1:
         return False
-    return bool(np.isclose(rows[1, 0], (math.sin(1), math.cos(1)), atol=1e-4).any())
+    return bool(np.isclose(rows[1, 0], (math.sin(1), math.cos(1)), atol=5e-4).any())

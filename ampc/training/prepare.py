@@ -21,6 +21,7 @@ from ampc.graph.tensors import FLOAT, FLOATS, SMALL, detached, dtype_name
 from ampc.support.errors import AmpcError, did_you_mean, listing
 from ampc.support.patterns import select
 from ampc.training import batch_norm, losses, manifest, ort_import, parameters, roles, tied_weights
+from ampc.training.adopt import adopt_backward, own_output
 from ampc.training.draft import Draft
 from ampc.training.manifest import Objective
 from ampc.training.request import Request
@@ -58,13 +59,16 @@ class Preparation:
             infer_model(self.model)
             self._raise_opset()
             ort_import.expand_fused(self.model)
-        self._store_weights()
+        self._drop_stored_inputs()
         named = values_by_name(self.graph)
         target, self.objective = self.request.resolve_loss(named, self.artifacts)
         if self.objective is None:
             _check_loss(target)
             self.gradients = roles.find_gradients(named, target, self.request.grad)
-        self._find_state(named)
+        if not self.gradients and not self.request.state:
+            tied_weights.separate_fresh_copies(self.model)
+        self._store_weights()
+        self._find_state(values_by_name(self.graph))
         trained, frozen = self._choose_parameters(target)
         statistics = [name_of(value) for value in batch_norm.running_statistics(self.model)]
         changing = self._hoist([*trained, *self.state, *statistics])
@@ -85,14 +89,15 @@ class Preparation:
         raise_opset(self.model, OPSET)
 
     def _store_weights(self) -> None:
+        if self.request.weights is None:
+            return
+        arrays, files = read_weights(self.request.weights)
+        self.model.meta[SOURCES] = (*self.model.meta.get(SOURCES, ()), *files)
+        inputs = list(map(name_of, self.graph.inputs))
+        apply_weights(self.model, arrays, self.warn)
         self._drop_stored_inputs()
-        if not self.request.grad:
-            tied_weights.separate_fresh_copies(self.model)
-        if self.request.weights is not None:
-            arrays, files = read_weights(self.request.weights)
-            self.model.meta[SOURCES] = (*self.model.meta.get(SOURCES, ()), *files)
-            apply_weights(self.model, arrays, self.warn)
-            self._drop_stored_inputs()
+        if inputs and not self.graph.inputs and not set(inputs) <= self.gradients.keys():
+            self.warn(f"the weights fix every input ({listing(inputs)}), so none is left for data")
 
     def _drop_stored_inputs(self) -> None:
         fed = [value for value in self.graph.inputs if value.const_value is None]
@@ -136,16 +141,23 @@ class Preparation:
             if value in reached and value.dtype == FLOAT and name not in self.state
         }
         unset = [name_of(value) for value in self.graph.inputs if self._looks_stored(value)]
+        cut_off = []
         if self.gradients:
             default = names = list(self.gradients)
         elif self.artifacts:
             default, names = list(self.artifacts.trainable), [*candidates, *unset]
         else:
             default, names = parameters.default_parameters(candidates), list(candidates)
+            cut_off = parameters.cut_off(stored, target, reached)
         known = [*stored, *map(name_of, self.graph.inputs)]
         frozen = select(request.freeze, known, "the freeze", "weight")
         if not self.gradients and (missing := [name for name in unset if name not in frozen]):
             raise _missing(missing)
+        if not request.train and (cut_off := [name for name in cut_off if name not in frozen]):
+            self.warn(
+                f"no gradient reaches {listing(cut_off)}, past integers or rounding, "
+                "so they are not trained"
+            )
         trained = parameters.choose(default, names, request.train, frozen)
         if missing := [name for name in trained if name not in stored]:
             raise _missing(missing)
@@ -155,11 +167,12 @@ class Preparation:
 
     def _looks_stored(self, value: ir.Value) -> bool:
         """Whether an input with no value must be a weight rather than part of the batch."""
-        if self.artifacts:
-            return value.name in self.artifacts.trainable or parameters.is_layer_weight(value)
-        if self.request.weights is None or static_dims(value) is None:
+        if self.artifacts and value.name in self.artifacts.trainable:
+            return True
+        if not self.artifacts and self.request.weights is None:
             return False
-        return parameters.is_layer_weight(value) and value is not self.graph.inputs[0]
+        is_fixed = static_dims(value) is not None and value is not self.graph.inputs[0]
+        return is_fixed and parameters.is_layer_weight(value)
 
     def _hoist(self, names: Sequence[str]) -> dict[str, ir.Value]:
         """Bring these, where stored, and all large weights into the main graph."""
@@ -204,13 +217,13 @@ class Preparation:
         draft.kept_outputs = tuple(name for name in others if name not in roots)
         for name, output in state.items():
             is_shared = output == draft.loss or output in draft.state.values()
-            draft.state[name] = _own_output(b, named[output], f"{name}/next", is_shared)
+            draft.state[name] = own_output(b, named[output], f"{name}/next", is_shared)
         for name, tensor in pending.items():
             if name in changing and name in named and name not in draft.state:
                 draft.state[name] = b.output(tensor, f"{name}/next").name
         draft.starts = {name: detached(changing[name].const_value) for name in draft.state}
         if gradients:
-            _adopt_backward(b, draft, {name: named[g] for name, g in gradients.items()}, self.warn)
+            adopt_backward(b, draft, {name: named[g] for name, g in gradients.items()}, self.warn)
         named = values_by_name(graph)
         prediction = [draft.objective.prediction] if draft.objective else []
         denominator = [draft.denominator] if draft.denominator else []
@@ -251,62 +264,6 @@ class Preparation:
                 scalar = b.Reshape(b.wrap(target).cast(FLOAT), []).value
                 hand_over_name(self.model, target, scalar, "/given")
         draft.denominator = None if count is None else count.name
-
-
-def _adopt_backward(
-    b: Builder, draft: Draft, found: Mapping[str, ir.Value], warn: Callable[[str], None]
-) -> None:
-    """Mark the model's own backward pass and update. The update is cut off from the gradients
-    until they are scaled, so that no rewrite in between can join the two."""
-    graph, named = b.graph, values_by_name(b.graph)
-    gradients = {name: found[name] for name in draft.parameters}
-    for name, gradient in gradients.items():
-        roles.check_alike("gradient", gradient, named[name])
-    forward = ancestors([named[draft.loss]])
-    backward = ancestors(found.values()) - forward
-    roles.mark(backward, marks.ROLE, marks.Role.BACKWARD)
-    late = roles.descendants(graph, found.values()) - forward - backward
-    updated = [name for name, output in draft.state.items() if named[output].producer() in late]
-    if not updated:
-        dropped = [name for name in draft.kept_outputs if named[name].producer() in late]
-        if dropped:
-            warn(
-                f"{listing(dropped)} left out, as computed from the gradients; "
-                "to keep the model's own update, name its state with --state IN=OUT"
-            )
-        draft.kept_outputs = tuple(name for name in draft.kept_outputs if name not in dropped)
-    elif unmoved := [name for name in gradients if name not in draft.state]:
-        raise AmpcError(
-            f"the model has its own update, but {listing(unmoved)} has a gradient and is not "
-            "state; add --state IN=OUT for it, or --freeze it"
-        )
-    elif frozen := [name for name in draft.frozen if name in draft.state]:
-        raise AmpcError(f"cannot freeze {listing(frozen)}, which the model updates itself")
-    b = b.noting({marks.ROLE: marks.Role.BACKWARD})
-    for name, gradient in gradients.items():
-        taken = (draft.loss, *draft.gradients.values(), *draft.state.values())
-        draft.gradients[name] = _own_output(b, gradient, f"{name}_grad", gradient.name in taken)
-    if updated:
-        update = late | (
-            ancestors(named[draft.state[name]] for name in updated) - forward - backward
-        )
-        roles.mark(update, marks.ROLE, marks.Role.UPDATE)
-        members = {inner for node in update for inner in roles.with_nested(node)}
-        for name, gradient in gradients.items():
-            stand_in = b.input(f"{name}/gradient", FLOAT, dims_of(named[name]))
-            draft.own_update[name] = stand_in.name
-            for node, index in gradient.uses():
-                if node in members:
-                    node.replace_input_with(index, stand_in.value)
-
-
-def _own_output(b: Builder, value: ir.Value, hint: str, is_shared: bool) -> str:
-    """The name of ``value``, or of a copy if it is no node's result or already stands for more."""
-    return (
-        b.output(b.Identity(value), hint).name
-        if is_shared or not value.producer()
-        else name_of(value)
-    )
 
 
 def _is_matrix(value: ir.Value) -> bool:

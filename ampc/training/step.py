@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +22,7 @@ from ampc.graph.query import name_of, nodes, values, values_by_name
 from ampc.graph.save import output_files, to_proto, to_skeleton, write_model
 from ampc.graph.tensors import FLOAT, Array, convert_array, retyped
 from ampc.graph.verify import verify
-from ampc.support.errors import AmpcError, listing
+from ampc.support.errors import AmpcError, AmpcWarning, listing
 from ampc.support.files import PathLike, writing
 from ampc.training import forward, schedules
 from ampc.training.manifest import METADATA_KEY, Manifest
@@ -64,6 +65,9 @@ class Step:
 
     def save(self, path: PathLike) -> None:
         """Write ``path`` and the ``.safetensors`` file beside it, both or neither."""
+        if self.schedule is not None and self.manifest.schedule is None:
+            message = "a callable learning rate is not saved; give it to the Trainer as schedule="
+            warnings.warn(message, AmpcWarning, stacklevel=2)
         files = self.files(path)
         with writing(*files, inputs=self.model.meta.get(SOURCES, ())) as streams:
             write_tensors(streams[0], self.state, {_FINGERPRINT: self.manifest.fingerprint})

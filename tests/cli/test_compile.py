@@ -1,6 +1,9 @@
+import shlex
+
 import numpy as np
 import onnx
 import pytest
+from safetensors.numpy import save_file
 
 import ampc
 from ampc import optim
@@ -36,13 +39,12 @@ params = ["fc2.*"]
 learning_rate = 0.1
 momentum = 0.5
 """
-FLAGS = [
-    *LOSS,
-    *"--label-smoothing 0.1 --level O2 --freeze fc1.bias --weights start.npz --no-probe".split(),
-    *"--master-grad --init-loss-scaling 128 --decr-every-n-nan-or-inf 2 --fp32 Relu".split(),
-    *"--optimizer momentum --lr 0.5 --nesterov --l1-decay 0.01 --clip-value -1,2".split(),
-    *("--group", "fc2.* lr=.1 momentum=0.5"),
-]
+FLAGS = shlex.split("""
+    --loss cross_entropy:logits --label-smoothing 0.1 --level O2 --freeze fc1.bias
+    --weights start.npz --no-probe --master-grad --init-loss-scaling 128
+    --decr-every-n-nan-or-inf 2 --fp32 Relu --optimizer momentum --lr 0.5 --nesterov
+    --l1-decay 0.01 --clip-value -1,2 --group "fc2.* lr=.1 momentum=0.5"
+""")
 
 
 @pytest.fixture(autouse=True)
@@ -180,8 +182,6 @@ def test_bad_input_gets_one_message(cli, folder, arguments, message):
 
 @pytest.mark.parametrize("output", ["digits.onnx", "start.onnx"])
 def test_no_input_is_written_over(cli, folder, output):
-    from safetensors.numpy import save_file
-
     save_file({"fc2.bias": np.ones(10)}, "start.safetensors")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     outcome = cli("compile", "digits.onnx", "-o", output, "--weights", "start.safetensors")

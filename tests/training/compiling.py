@@ -12,8 +12,8 @@ from tests.helpers import GOLDEN, TRAINING_GRAPHS
 
 NETWORKS = ("mlp", "conv", "transformer")
 _FOR_MINIMIZE = {
-    "loss", "weights", "train", "freeze", "grad", "state", "ignore_index", "label_smoothing", "data",
-    "probe",
+    "loss", "weights", "train", "freeze", "grad", "state", "ignore_index", "label_smoothing",
+    "data", "probe",
 }  # fmt: skip
 
 

@@ -36,6 +36,7 @@ def trained(model, **options):
         ("d = Sub(h, c) s = Abs(x) y = Div(d, s)", [2, 3, 4, 5]),
         ("a = Mul(x, c) s = Sin(a) y = Mul(h, s)", [1, 0.1, 0.01, 0.001]),
         ("big = Greater(h, c) y = Where(big, h, x)", (4,)),
+        ("r = Resize(h, , c) s = ReduceSum(c) y = Mul(r, s)", [1, 1]),
         ("unused = Add(h, c) y = Relu(h)", (4,)),
     ],
 )
@@ -69,6 +70,12 @@ def test_frozen_batch_norm_statistics_are_constants():
     step = compile_step(model, loss="mse:y", train=["*"])
     assert set(step.manifest.parameters) == {"w", "gain", "bias"}
     assert step.manifest.statistics == {}
+
+
+def test_a_weight_that_no_gradient_reaches_is_named():
+    model = model_of("r = Round(h) y = MatMul(r, v)", v=(4, 4))
+    with pytest.warns(ampc.AmpcWarning, match="no gradient reaches 'w'"):
+        assert trained(model) == {"v"}
 
 
 def test_train_and_freeze():

@@ -4,6 +4,7 @@ import pytest
 
 import ampc
 from ampc import optim
+from ampc.runtime.runner import Runner
 from tests.helpers import parse, relative_error
 from tests.training.compiling import (
     NETWORKS,
@@ -39,8 +40,6 @@ def test_the_scaler_reproduces_the_recorded_trace(name):
 @pytest.mark.parametrize("clip", [None, optim.ClipGradByGlobalNorm(1.0)])
 @pytest.mark.parametrize("name", CHECKS)
 def test_the_check_flags_what_was_recorded(name, clip):
-    from ampc.runtime.runner import Runner
-
     case = CHECKS[name]
     scaled = [np.array(gradient, np.float32).ravel() for gradient in case["grads"]]
     model = with_fed_gradients({f"p{i}": np.zeros(g.size) for i, g in enumerate(scaled)})

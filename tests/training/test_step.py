@@ -13,6 +13,7 @@ import ampc
 from ampc import optim
 from ampc.graph.load import load_model
 from ampc.graph.normalize import normalize
+from ampc.graph.save import save_model
 from ampc.runtime.runner import Runner
 from ampc.training.step import Step
 from models import samples
@@ -56,6 +57,13 @@ def test_loading_and_saving_again_gives_the_same_step(saved, tmp_path):
     assert Step.load(tmp_path / "again.onnx").manifest == step.manifest
     state_file = saved.with_suffix(".safetensors")
     assert (tmp_path / "again.safetensors").read_bytes() == state_file.read_bytes()
+
+
+def test_saving_warns_that_a_callable_rate_is_left_behind(tmp_path):
+    step = compile_step(samples.digits(), optim.SGD(lambda steps: 1 / (steps + 2)), level="O0")
+    assert step.state[step.manifest.learning_rate].numpy() == 0.5
+    with pytest.warns(ampc.AmpcWarning, match="not saved"):
+        step.save(tmp_path / "step.onnx")
 
 
 def test_a_stale_state_file_is_refused(saved, tmp_path):
@@ -170,8 +178,6 @@ def layers(count):
 
 
 def test_the_update_takes_at_most_60_launches_however_many_tensors(null_device, tmp_path):
-    from ampc.graph.save import save_model
-
     optimizer = optim.AdamW(grad_clip=optim.ClipGradByGlobalNorm(1.0))
     launches = []
     for tensors in (10, 200):
