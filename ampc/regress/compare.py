@@ -12,6 +12,7 @@ from ampc.regress.trial import Trial
 from ampc.report.summary import NodeRow
 
 _ROUNDING = {"float16": 2**-11, "bfloat16": 2**-8}
+_KNOCK_ON = {"placement", "training"}  # causes that follow from what other nodes do
 _LEAST_LOSS = 0.1  # of the curve's largest: noise does not shrink as fast as the loss does
 
 
@@ -62,7 +63,7 @@ def _ops(old: Snapshot, trial: Trial, slack: Slack) -> Iterator[Change]:
             was = f"it was float32 for {' and '.join(released)}" if released else ""
             told = "; ".join(filter(None, (why, was)))
             change = Change(op, _counts(before), _counts(after), told, moved > slack.ops)
-            follows = not ({*released, *([row.cause] if row else [])} - {"placement"})
+            follows = not ({*released, *([row.cause] if row else [])} - _KNOCK_ON)
             found.append((follows, change))
     yield from (change for _, change in sorted(found, key=lambda pair: pair[0]))
     if old.casts != new.casts:
@@ -83,7 +84,7 @@ def _witness(op: str, gained: Counter[str], old: Snapshot, trial: Trial) -> Node
         if row.op == op and row.cause and row.precision in gained
         if row.precision != "float32" or row.cause in grown
     )
-    return min(rows, key=lambda row: row.cause == "placement", default=None)
+    return min(rows, key=lambda row: row.cause in _KNOCK_ON, default=None)
 
 
 def _counts(counts: Mapping[str, int]) -> str:

@@ -41,6 +41,8 @@ def run_trial(entry: Entry, device: str) -> Trial:
         files = finished_step(result).files(path) if entry.training else files_of(result, path)
         result.save(path)
         size, objection = sum(file.stat().st_size for file in files), _objection(path)
+        # A step's metadata names its source, whose path differs from one checkout to the next.
+        size -= sum(len(text.encode()) for text in result._context.model.metadata_props.values())
         if entry.training:
             outcomes = _train(Step.load(path), entry.training, device)
     report = result.report

@@ -8,13 +8,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import onnx_ir as ir
 
 from ampc.graph import marks
 from ampc.graph.load import SOURCES
 from ampc.graph.query import is_float_cast, name_of, nodes, operands, results
-from ampc.graph.tensors import LOW_TYPES
+from ampc.graph.tensors import LOW_TYPES, largest
 from ampc.passes.context import Context
 from ampc.passes.facts import Measurement
 from ampc.precision.ranges import Ranges
@@ -40,10 +39,10 @@ def conversion_page(context: Context, report: Report) -> str:
     rows = report.nodes
     islands = fp32_islands({members[i]: i for i, row in enumerate(rows) if _is_kept(row)})
     island_of = {position: n for n, island in enumerate(islands, 1) for position in island}
-    limits = ml_dtypes.finfo(LOW_TYPES[report.dtype].numpy())
+    low = LOW_TYPES[report.dtype]
     data = {
-        "largest": float(limits.max),
-        "smallestNormal": float(limits.smallest_normal),
+        "largest": largest(low),
+        "smallestNormal": float(low.tiny),
         "headroom": report.headroom,
         "tolerance": report.check and report.check.tolerance,
         "nodes": {
@@ -96,7 +95,7 @@ def _worst(measured: Mapping[str, float], node: ir.Node) -> float | None:
     casts = (user for value in own for user in value.consumers() if is_float_cast(user))
     aliases = operands(node) if is_float_cast(node) else [user.outputs[0] for user in casts]
     for candidates in (own, aliases):
-        if found := [measured[value.name] for value in candidates if value.name in measured]:
+        if found := [measured[name] for name in map(name_of, candidates) if name in measured]:
             return max(found, key=lambda figure: math.inf if math.isnan(figure) else figure)
     return None
 

@@ -11,7 +11,7 @@ function describe(layer, index) {
   return [
     isOne ? `step ${grouped(at.step)}` : `steps ${grouped(at.first)} to ${grouped(at.step)}`,
     at.loss !== null && `loss ${figure(Number(at.loss), 5)}${range}`,
-    at.notFinite > 0 && (isOne ? "the loss is not finite" : `${at.notFinite} losses not finite`),
+    at.notFinite > 0 && (isOne ? "the loss is not finite" : `not finite in ${at.notFinite}`),
     at.scale !== null && `${isOne ? "" : "least "}loss scale ${figure(Number(at.scale), 5)}`,
     at.rate !== null && `learning rate ${figure(Number(at.rate), 4)}`,
     at.skipped > 0 && (isOne ? "skipped" : `${at.skipped} skipped`),

@@ -1,0 +1,38 @@
+"""``show(html)`` opens a page from a local file in Chromium, which is looked for on the PATH."""
+
+import shutil
+
+import pytest
+
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, BROWSERS)), None)
+    if program is None:
+        pytest.skip(f"no browser: none of {', '.join(BROWSERS)} is on the PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        launched = playwright.chromium.launch(executable_path=program, args=FLAGS)
+        yield launched.new_context(offline=True, viewport={"width": 1200, "height": 900})
+        launched.close()
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Fails the test if a page logs anything, throws, opens a dialog or asks for another file."""
+    page, trouble = browser.new_page(), []
+    path = tmp_path / "shown.html"
+    for event in ("pageerror", "console", "dialog"):
+        page.on(event, lambda what: trouble.append(what))
+    page.on("request", lambda asked: asked.url != path.as_uri() and trouble.append(asked.url))
+
+    def open_page(html):
+        path.write_text(html, encoding="utf-8")
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    page.close()
+    assert not trouble
