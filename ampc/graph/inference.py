@@ -15,6 +15,9 @@ from ampc.graph.query import attribute, element_type, name_of, op_name, operand,
 from ampc.graph.schemas import signature_of
 from ampc.graph.verify import InvalidGraph
 
+INFERRED_SHAPE = "ampc.inferred_shape"
+"""In an output's ``meta``, since its ``shape`` stays as the model declares it."""
+
 _MEANINGLESS_SYMBOLS = {"", "?", "-1", "None"}
 _DEEPEST_GUESS = 4  # each guessed Loop may infer its body again, so nesting multiplies the work
 
@@ -33,6 +36,7 @@ def infer_model(model: ir.Model) -> None:
         if kind is not None and element_type(value) not in (None, _element(kind)):
             raise InvalidGraph(f"the output {value.name!r} is declared {kind} but is {value.type}")
         value.type = kind or value.type
+        value.meta[INFERRED_SHAPE] = value.shape
         if shape is not None and not _conflict(dims_of(value), dims_of(ir.Value(shape=shape))):
             value.shape = shape
 

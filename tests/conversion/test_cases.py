@@ -44,7 +44,8 @@ def test_case_loads_on_cuda_and_converting_twice_changes_nothing(
 ):
     once, twice = tmp_path / "1" / "model.onnx", tmp_path / "2" / "model.onnx"
     convert(CASES / name / "model.onnx", dtype, data=CASES / name / "feeds.npz").save(once)
-    assert null_device.loads(once)
+    # cuDNN's stand-in cannot pack recurrent weights, in any type.
+    assert null_device.load_error(CASES / name / "model.onnx") or null_device.loads(once)
     convert(once, dtype).save(twice)
     assert twice.read_bytes() == once.read_bytes()
 

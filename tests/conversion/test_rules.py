@@ -27,8 +27,8 @@ BODIES = {
     "growth": """<float k = {12}, float one = {1}> { a = Mul(h, k) e = Exp(a) b = Add(e, one)
         t = Log(b)""",
     "choice": """<float k = {2049}> { a = Mul(x, k) f = Floor(a) d = Sub(a, f) t = Mul(h, d)""",
-    "count": """<float from = {9001}, float to = {9009}, float one = {1}> { p = Range(from, to, one)
-        s = Sin(p) t = Mul(h, s)""",
+    "count": """<int64 from = {9001}, int64 to = {9009}, int64 one = {1}> {
+        whole = Range(from, to, one) p = Cast<to = 1>(whole) s = Sin(p) t = Mul(h, s)""",
     "update": """<float rate = {0.0002}, float back = {3000}> { s = Mul(h, rate) n = Add(h, s)
         d = Sub(n, h) t = Mul(d, back)""",
     "offset": "<float k = {1500}> { a = Add(h, k) b = Transpose(a) c = Sub(b, k) t = Transpose(c)",

@@ -6,8 +6,8 @@ network would grow without limit, and keep all of it in fp32.
 
 from __future__ import annotations
 
+import heapq
 import math
-from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
@@ -39,21 +39,23 @@ _PRODUCTS = LOW_OPS | {"Mul"}
 @rule("range")
 def out_of_range(scene: Scene) -> Findings:
     sizes: dict[ir.Value, tuple[float, str]] = {}
-    pending: deque[Site] = deque()
+    pending: list[int] = []  # in running order, so that a site's operands are sized before it
     for value, size, why, readers in (*_constants(scene), *_mask_inputs(scene)):
         sizes[value] = (size, why)
-        pending += readers
+        pending += (site.index for site in readers)
         if value in scene.layout.writer:
             yield scene.layout.writer[value], why
+    heapq.heapify(pending)
     while pending:
-        site = pending.popleft()
+        site = scene.layout.sites[heapq.heappop(pending)]
         why = next(sizes[value][1] for value in site.inputs if value in sizes)
         yield site, why
         size = _result_size(scene, site, sizes)
         for value in site.writes:
             if value not in sizes and _is_extreme(scene, site, value, size):
                 sizes[value] = (size, why)
-                pending += scene.layout.readers.get(value, ())
+                for reader in scene.layout.readers.get(value, ()):
+                    heapq.heappush(pending, reader.index)
 
 
 def _peak(value: ir.Value) -> float:
