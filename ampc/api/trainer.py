@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from ampc.graph.load import ModelSource
 from ampc.graph.save import save_model
 from ampc.runtime import trainer
@@ -22,10 +25,16 @@ class Trainer(trainer.Trainer):
     __doc__ = trainer.Trainer.__doc__
 
     def export(
-        self, path: PathLike, dtype: str | None = None, *, source: ModelSource | None = None
+        self,
+        path: PathLike,
+        dtype: str | None = None,
+        *,
+        data: Mapping[str, Any] | None = None,
+        source: ModelSource | None = None,
     ) -> None:
         """Write the original model with its trained weights, in fp32 or converted to ``dtype``.
 
+        ``data`` is a batch on which the conversion is measured, in place of synthetic inputs.
         ``source`` is the model that the step was compiled from. It is needed only to restore
         frozen weights that a saved step holds in 16 bits, and only if it has moved.
         """
@@ -36,6 +45,8 @@ class Trainer(trainer.Trainer):
         if low is None:
             save_model(model, path)
         else:
-            from ampc import convert
+            from ampc.api.convert import convert  # the passes, which training never loads
 
-            convert(model, dtype=low).save(path)
+            inputs = {value.name for value in model.graph.inputs}  # which may lack the labels
+            feeds = data and {name: item for name, item in data.items() if name in inputs}
+            convert(model, dtype=low, data=feeds or None, device=self.device).save(path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -48,6 +49,7 @@ def train(
 ) -> int:
     """Returns the exit status."""
 
+    @functools.cache
     def note(text: str) -> None:
         show_warnings([text] if ranks.leads else [])
 
@@ -85,7 +87,7 @@ def train(
         note("every step was skipped while the loss scale came down; run more steps")
     exported = None if _status(loop) else files.export
     if exported:
-        trainer.export(exported, dtype)
+        trainer.export(exported, dtype, data=(held_out or data).first_batch(loop.batch_size))
     if files.report:
         from ampc.report.html import training_page
 

@@ -61,9 +61,22 @@ def checkpoint_file(path: PathLike) -> Path:
     return Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
 
 
-def save(path: Path, step: Step, read: Reader, progress: Progress) -> None:
+def first_not_finite(step: Step, read: Reader) -> str | None:
+    """The name of a tensor that training has made infinite or NaN."""
     read = functools.lru_cache(maxsize=1)(read)  # entries come bucket by bucket
-    entries = _entries(step)
+    for name, entry in _entries(step).items():
+        finite = np.isfinite(entry.view(read(entry.span.tensor)))
+        if not finite.all():  # a model may start with infinities, as in a mask
+            started_finite = np.isfinite(entry.view(step.state[entry.span.tensor].numpy()))
+            if (started_finite & ~finite).any():
+                return name
+    return None
+
+
+def save(path: Path, step: Step, read: Reader, progress: Progress) -> None:
+    if spoilt := first_not_finite(step, read):
+        raise AmpcError(f"refusing to write {path}: {spoilt!r} is no longer finite")
+    read = functools.lru_cache(maxsize=1)(read)
 
     def tensor(entry: _Entry) -> Any:
         held = step.state[entry.span.tensor].dtype
@@ -74,13 +87,7 @@ def save(path: Path, step: Step, read: Reader, progress: Progress) -> None:
             ir.Shape(entry.shape),
         )
 
-    tensors = {name: tensor(entry) for name, entry in entries.items()}
-    for name, entry in entries.items():
-        finite = np.isfinite(tensors[name].numpy())
-        if not finite.all():  # a model may start with infinities, as in a mask
-            started_finite = np.isfinite(entry.view(step.state[entry.span.tensor].numpy()))
-            if (started_finite & ~finite).any():
-                raise AmpcError(f"refusing to write {path}: {name!r} is no longer finite")
+    tensors = {name: tensor(entry) for name, entry in _entries(step).items()}
     record = {
         "format": FORMAT,
         "model_id": step.manifest.model_id,

@@ -52,7 +52,7 @@ class Dataset:
             raise AmpcError(
                 f"{where} has {self.rows} rows, but the step takes batches of {self.fixed_batch}"
             )
-        conform(self.take(np.arange(self.fixed_batch or 1)), inputs, where=where)
+        conform(self.first_batch(1), inputs, where=where)
 
     def order(self, epoch: int, seed: int | None) -> Array:
         """The rows of an epoch: shuffled, unless ``seed`` is None."""
@@ -67,6 +67,9 @@ class Dataset:
 
     def take(self, rows: Array) -> Feeds:
         return self._whole | {name: _take(arrays, rows) for name, arrays in self._shards.items()}
+
+    def first_batch(self, size: int) -> Feeds:
+        return self.take(np.arange(self.fixed_batch or min(size, self.rows)))
 
     def arrays(self, name: str) -> list[Array]:
         return self._shards.get(name, [])

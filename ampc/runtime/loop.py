@@ -94,7 +94,7 @@ class Loop:
     def run(self, log: RunLog, on_step: Callable[[], None]) -> None:
         trainer, order, stuck_steps = self.trainer, None, 0
         with signals_deferred() as caught:
-            while trainer.steps < self.last_step and self.signal is None:
+            while trainer.steps < self.last_step and not (self.signal or self.failure):
                 if order is None or self.row == 0:
                     seed = trainer.seed if self.settings.shuffle else None
                     order = self.data.order(self.epoch, seed)
@@ -166,7 +166,10 @@ class Loop:
         return f"stopped at step {self.trainer.steps}: {reason}; {found}"
 
     def _save(self) -> None:
-        if self.checkpoint is not None:
+        # An update can overflow a weight although its gradient was finite.
+        if spoilt := self.trainer.diagnose([]):
+            self.failure = f"stopped at step {self.trainer.steps}: {spoilt}"
+        elif self.checkpoint is not None:
             place = {"epoch": self.epoch, "row": self.row, "rows": self.data.rows}
             notes = {_NOTES_KEY: {**place, "settings": self.settings.remembered()}}
             self.trainer.save(self.checkpoint, notes)

@@ -228,10 +228,9 @@ class Trainer:
         return Evaluation(mean_loss(parts), accuracy, sum(own for _, _, own in gathered))
 
     def diagnose(self, feeds: Batches) -> str | None:
-        """Which input or node first holds a value that is not finite, in words, if any does."""
-        state = {name: self._read(name) for name in self._step.state}
+        """In words, the first thing that is not finite: state, an input or a node's result."""
         batches = (self._prepared(batch, self._data_inputs) for batch in each_batch(feeds))
-        return diagnose(self._step, state, batches)
+        return diagnose(self._step, self._read, batches)
 
     def save(self, path: PathLike, notes: Mapping[str, Any] | None = None) -> None:
         """Write a checkpoint, whole or not at all. ``load`` gives back ``notes``, any JSON data."""

@@ -218,6 +218,13 @@ def test_a_loss_that_is_not_finite_names_the_node_and_keeps_the_checkpoint(train
     assert "the input 'x' is not finite" in train("--json", status=1).json["reason"]
 
 
+def test_weights_that_overflow_on_the_last_step_are_not_exported(train, folder):
+    compiled(optimizer=ampc.optim.SGD(3e38), level="O0").save("step.onnx")
+    np.savez("data.npz", **batch() | {"x": batch()["x"] * 1000})
+    assert "'fc1.weight' is no longer finite" in train("--export=out.onnx", status=1).stderr
+    assert not (folder / "out.onnx").exists()
+
+
 @pytest.mark.parametrize(("dynamic", "last_step"), [(True, 12), (False, 10)])
 def test_skips_at_the_lowest_scale_stop_the_run(train, dynamic, last_step):
     model = parse("""g (float[batch, 16] x) => (float loss) <float[1] w = {0}> {

@@ -202,6 +202,14 @@ def test_dropout_follows_the_seed_and_is_not_replayed_after_a_resume(tmp_path):
     assert len({*first, *others}) == 12
 
 
+def test_graph_optimization_keeps_a_dropout_whose_mask_nothing_reads():
+    model = samples.mlp()
+    nodes = {node.name: node for node in model.graph.node}
+    nodes["dropout"].input[0], nodes["fc1/matmul"].input[0] = "x", "kept"
+    nodes["fc2/matmul"].input[0] = "active"
+    assert len(set(masked_losses(trainer_of(model, level="O0")))) == 4
+
+
 def test_evaluation_turns_dropout_off_and_matches_numpy():
     trainer, feeds = trainer_of(samples.mlp(), level="O0"), batch(50)
     feeds["labels"][:10] = -100
@@ -243,7 +251,8 @@ def test_a_model_with_its_own_update_takes_micro_batches_and_checkpoints(tmp_pat
         w_next = Sub(w, move)
     }""")
     amp, start = ampc.decorate(SGD, level="O0"), {"w": np.ones(16, np.float32)}
-    step = amp.minimize(model, loss="loss", weights=start, state={"w": "w_next"})
+    with pytest.warns(ampc.AmpcWarning, match="its own update"):
+        step = amp.minimize(model, loss="loss", weights=start, state={"w": "w_next"})
     trainer, x = ampc.Trainer(step, "cpu"), batch()["x"]
     assert trainer.step([{"x": part, "rate": 2.0} for part in (x[:3], x[3:])]).learning_rate is None
     trainer.save(tmp_path)
