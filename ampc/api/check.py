@@ -78,7 +78,9 @@ def check(
 
 
 def _located(node: ir.Node | None) -> dict[str, str] | None:
-    return node and {"name": name_of(node), "op": op_name(node), "result": name_of(node.outputs[0])}
+    if node is None:
+        return None
+    return {"name": name_of(node), "op": op_name(node), "result": name_of(node.outputs[0])}
 
 
 def _match_interfaces(reference: ir.Model, candidate: ir.Model) -> None:

@@ -71,7 +71,7 @@ class Tensor:
         return self if _is_one(other) else self.builder.Mul(self, other)
 
     def __rmul__(self, other: Any) -> Tensor:
-        return self * other
+        return self.__mul__(other)
 
     def __truediv__(self, other: Any) -> Tensor:
         return self if _is_one(other) else self.builder.Div(self, other)

@@ -57,7 +57,7 @@ def ties(node: ir.Node) -> list[Tie]:
     if op not in ("Loop", "Scan"):
         return []
     body = attribute(node, "body")
-    # A Loop's inputs begin with the trip count and the condition; its body's outputs with the latter.
+    # A Loop's inputs begin with a trip count and a condition; its body's outputs with the latter.
     first_input, first_output = (2, 1) if op == "Loop" else (0, 0)
     scanned = attribute(node, "num_scan_inputs", 0)
     if op == "Scan" and body is not None and len(node.inputs) == len(body.inputs) + 1:

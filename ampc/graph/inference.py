@@ -71,7 +71,10 @@ class Inference:
         for value in graph.initializers.values():
             tensor = value.const_value
             if tensor is not None and (value.type is None or not value.is_graph_input()):
-                value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
+                value.type, value.shape = (
+                    ir.TensorType(tensor.dtype),
+                    ir.Shape(tensor.shape.numpy()),
+                )
         for node in graph:
             self.node(node)
 

@@ -59,7 +59,7 @@ def normalize(model: ir.Model) -> None:
 
 
 def lift_constant(node: ir.Node, graph: ir.Graph) -> None:
-    """Replace a Constant node, whose result is no graph output, with an initializer of ``graph``."""
+    """Replace a Constant node that gives no graph output with an initializer of ``graph``."""
     old = node.outputs[0]
     stored = value_like(old, name_of(old))
     stored.const_value = detached(node.attributes["value"].as_tensor())

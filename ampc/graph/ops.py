@@ -21,7 +21,8 @@ MOVES = VIEWS | PICKS | {
 """Rearrange numbers without changing them, unless given a reduction."""
 
 EXACT = MOVES | {
-    "Constant", "ConstantOfShape", "Relu", "Neg", "Abs", "Max", "Min", "MaxPool", "If", "Loop", "Scan",
+    "Constant", "ConstantOfShape", "Relu", "Neg", "Abs", "Max", "Min", "MaxPool",
+    "If", "Loop", "Scan",
 }  # fmt: skip
 """Give results that their inputs' type holds exactly."""
 
@@ -31,8 +32,8 @@ TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 """Name the type of a node's result."""
 
 NOT_ON_THE_CPU_FROM_22 = frozenset({
-    "GlobalLpPool", "MaxRoiPool", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",
-    "RandomUniformLike", "RoiAlign", "Bernoulli",
+    "GlobalLpPool", "MaxRoiPool", "Multinomial", "RandomNormal", "RandomNormalLike",
+    "RandomUniform", "RandomUniformLike", "RoiAlign", "Bernoulli",
 })  # fmt: skip
 """ONNX Runtime's CPU provider has no kernel for these from opset 22."""
 

@@ -57,7 +57,7 @@ def holds_map(kind: onnx.TypeProto) -> bool:
     which = kind.WhichOneof("value")
     if which in ("sequence_type", "optional_type"):
         return holds_map(getattr(kind, which).elem_type)
-    return which == "map_type"
+    return bool(which == "map_type")
 
 
 def _sparse_constants(graph: onnx.GraphProto) -> Iterator[onnx.AttributeProto]:

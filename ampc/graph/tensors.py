@@ -36,12 +36,20 @@ def dtype_name(dtype: ir.DataType) -> str:
     return "string" if dtype == ir.DataType.STRING else dtype.numpy().name
 
 
+def _limits(dtype: ir.DataType) -> Any:
+    return ml_dtypes.finfo(dtype.numpy())  # type: ignore[no-untyped-call]
+
+
 def largest(dtype: ir.DataType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy()).max)
+    return float(_limits(dtype).max)
+
+
+def step_at_one(dtype: ir.DataType) -> float:
+    return float(_limits(dtype).eps)
 
 
 def smallest_normal(dtype: ir.DataType) -> float:
-    return float(ml_dtypes.finfo(dtype.numpy()).smallest_normal)
+    return float(_limits(dtype).smallest_normal)
 
 
 def convert_array(array: Array, dtype: ir.DataType) -> Array:
@@ -83,6 +91,10 @@ def finite_bounds(value: ir.Value) -> tuple[float, float]:
         known = value.meta[_BOUNDS] = (tensor, bounds)
     found: tuple[float, float] = known[1]
     return found
+
+
+def finite_peak(value: ir.Value) -> float:
+    return max(map(abs, finite_bounds(value)))
 
 
 class DerivedTensor(ir.LazyTensor):

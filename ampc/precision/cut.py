@@ -30,7 +30,7 @@ class Term(NamedTuple):
 
 
 def cheapest(terms: Iterable[Term], settled: Mapping[int, bool]) -> dict[int, bool]:
-    """Whether each open variable is 16-bit. Of equally cheap choices, the one with fewest is taken."""
+    """Whether each open variable is 16-bit. Among equally cheap choices, as few as can be."""
     network = _Network()
     for when, ends, cost in terms:
         kinds = {end == "low" if isinstance(end, str) else settled.get(end) for end in ends}

@@ -20,7 +20,7 @@ _AFTER_AN_ADD = {
 
 
 def fused_groups(layout: Layout, pairs: bool) -> Iterator[list[Site]]:
-    """Written-out Gelus, which are one op in all but name, and with ``pairs`` the other patterns."""
+    """Written-out Gelus, which are one op in all but name, and with ``pairs`` the others."""
     for gelu in find_gelus(site.node for site in layout.with_op("Erf", "Tanh")):
         yield [site for node in gelu.nodes for site in layout.of_node.get(node, ())]
     if not pairs:
@@ -28,7 +28,7 @@ def fused_groups(layout: Layout, pairs: bool) -> Iterator[list[Site]]:
     links = [
         (site, readers[0])
         for site in layout.with_op("MatMul", "Add", "Mul", "Div", "Sigmoid")
-        if site.writes and len(readers := layout.readers.get(site.writes[0], ())) == 1
+        if site.writes and len(readers := layout.readers.get(site.writes[0], [])) == 1
     ]
     # A product's patterns come first: where both cannot be kept, they save more.
     for test in (_extends_a_product, _fuses_elementwise):

@@ -112,7 +112,7 @@ def summarize(context: Context) -> Report:
         fp32_causes=dict(Counter(row.cause for row in kept).most_common()),
         unknown_ops=dict(Counter(row.op for row in rows if row.cause == "unknown")),
         check=context.find(Measurement),
-        headroom=ranges and ranges.headroom,
+        headroom=ranges.headroom if ranges else None,
         warnings=list(context.warnings),
         notes=list(context.notes),
         timings=list(context.timings),

@@ -96,7 +96,7 @@ def _max_pool(b: Builder, node: ir.Node) -> list[Tensor]:
             continue
         x, whole, places = parts[0], places, b.Slice(places, *windows[0])
         for part, window in zip(parts[1:], windows[1:], strict=True):
-            # Rounding cannot reorder values, so this comparison is no reason to keep them fp32.
+            # As a test of sign, this is not a threshold that the safety rules would keep in fp32.
             wins = b.Greater(part - x, 0.0)
             x, places = b.Max(x, part), b.Where(wins, b.Slice(whole, *window), places)
     return [x] if places is None else [x, places]

@@ -16,7 +16,8 @@ from ampc.graph.tensors import FLOAT, Array, scalar_constant
 
 _erf = np.vectorize(math.erf)
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "Add": np.add, "Mul": np.multiply, "Div": np.divide, "Pow": np.power, "Tanh": np.tanh, "Erf": _erf,
+    "Add": np.add, "Mul": np.multiply, "Div": np.divide, "Pow": np.power, "Tanh": np.tanh,
+    "Erf": _erf,
 }  # fmt: skip
 _POINTS = np.array([-6.0, -2.5, -1.0, -0.3, 0.2, 0.7, 1.5, 3.0, 20.0])
 _EXPECTED = {
@@ -41,7 +42,7 @@ class Gelu:
 
 
 def find_gelus(candidates: Iterable[ir.Node]) -> Iterator[Gelu]:
-    """Exporters arrange the formula in many ways, so a pattern is recognized by what it computes."""
+    """Exporters arrange the formula in many ways, so it is recognized by what it computes."""
     for node in candidates:
         if op_name(node) in _EXPECTED and element_type(node.outputs[0]) == FLOAT:
             found = (_match(node, end, x) for end in _ends(node) for x in _sources(node))

@@ -1,4 +1,4 @@
-"""Choosing an opset at which the target has the kernels, and replacing the ops that it then lacks."""
+"""Choosing an opset at which the target has the kernels, and replacing the ops it then lacks."""
 
 from __future__ import annotations
 

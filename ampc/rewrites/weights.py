@@ -13,7 +13,7 @@ from ampc.graph.tensors import FLOAT, SMALL, finite_bounds, is_readable
 
 
 def share_weights(model: ir.Model) -> int:
-    """A transposed copy becomes a Transpose, which the runtime folds. Returns the copies dropped."""
+    """A transposed copy becomes a Transpose, which the runtime folds. Returns how many went."""
     graph = model.graph
     seen: dict[Hashable, ir.Value] = {}
     count = 0

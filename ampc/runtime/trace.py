@@ -29,7 +29,7 @@ Label = tuple[str, bool]
 class Trace:
     outputs: dict[str, Any]
     peaks: dict[str, float]
-    """The largest magnitude of each tensor that ran and was not empty. An infinite end is ignored."""
+    """The largest magnitude of each tensor that ran and was not empty, ignoring an infinite end."""
     non_finite: set[str]
     samples: dict[str, Array]
     """Evenly spaced elements of each tensor of the main graph, if asked for."""

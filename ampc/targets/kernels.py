@@ -25,7 +25,7 @@ _USUAL_ACTIVATIONS = {
 class Target:
     name: str
     kernels: Mapping[str, list[Any]] | None = None
-    """Per op, a list of ``[since, until, {type variable: float types}]``. None allows everything."""
+    """Per op, a list of ``[since, until, {type variable: float types}]``. None allows all."""
     newest_opset: int | None = None
     runtime_version: str | None = None
 

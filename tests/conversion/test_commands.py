@@ -34,7 +34,8 @@ def test_check_names_the_overflow_in_another_converters_result(cli, tmp_path):
 
 
 def test_check_names_the_first_divergence_and_a_missing_output(cli, tmp_path):
-    text = "g (float[4, 8] x) => (float[4, 8] y) { a = MatMul(x, w) [second] b = MatMul(a, v) y = Relu(b) }"
+    text = """g (float[4, 8] x) => (float[4, 8] y) {
+        a = MatMul(x, w) [second] b = MatMul(a, v) y = Relu(b) }"""
     paths = [tmp_path / f"{name}.onnx" for name in "abc"]
     for path, source, seed in zip(
         paths, (text, text, text.replace("y", "yy")), (1, 2, 1), strict=True

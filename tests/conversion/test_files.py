@@ -149,7 +149,8 @@ def nested(depth):
     body = "r0 = Identity(x)"
     for level in range(depth):
         other = f"e () => (float[1] s{level}) {{ s{level} = Identity(x) }}"
-        body = f"r{level + 1} = If(c) <then_branch = t () => (float[1] r{level}) {{ {body} }}, else_branch = {other}>"
+        inner = f"t () => (float[1] r{level}) {{ {body} }}"
+        body = f"r{level + 1} = If(c) <then_branch = {inner}, else_branch = {other}>"
     return f"g (float[1] x, bool c) => (float[1] r{depth}) {{ {body} }}"
 
 

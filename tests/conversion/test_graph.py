@@ -24,7 +24,8 @@ def test_true_producers_and_consumers_see_through_casts_and_scopes():
     found = named("""g (float[2] x, bool c) => (float16[2] y, int64[2] n) {
         [source] a = Relu(x) h = Cast<to = 10>(a) [rounding] n = Cast<to = 7>(h)
         y = If(c) <then_branch = t () => (float16[2] p) { [inner] p = Neg(h) },
-                   else_branch = e () => (float16[2] q) { w = Cast<to = 1>(h) [deep] r = Abs(w) q = Cast<to = 10>(r) }> }""")
+                   else_branch = e () => (float16[2] q) {
+                       w = Cast<to = 1>(h) [deep] r = Abs(w) q = Cast<to = 10>(r) }> }""")
     assert ampc.find_true_prev_op(found["w"]).name == "source"
     assert ampc.find_true_prev_op(found["n"]).name == "rounding"
     assert ampc.find_true_prev_op(found["x"]) is None
@@ -37,7 +38,8 @@ def test_true_producers_and_consumers_see_through_casts_and_scopes():
 
 def test_symbols_survive_computed_shapes():
     found = named("""g (float[B, S, 12] x) => (float[B, S, 12] y)
-        <int64[1] zero = {0}, int64[1] two = {2}, int64[2] heads = {3, -1}, int64[2] flat = {-1, 12}> {
+        <int64[1] zero = {0}, int64[1] two = {2}, int64[2] heads = {3, -1},
+         int64[2] flat = {-1, 12}> {
         s = Shape(x) lead = Slice(s, zero, two) shape = Concat<axis = 0>(lead, heads)
         split = Reshape(x, shape) rows = Reshape(split, flat) y = Reshape(rows, s) }""")
     assert dims_of(found["split"]) == ("B", "S", 3, 4)

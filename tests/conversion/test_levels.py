@@ -118,7 +118,8 @@ def test_bad_choices_are_refused(lists, message):
 
 @pytest.mark.parametrize("operands", ["a, e", "e, a"])
 def test_follow_ignores_operand_order(operands):
-    text = f"g (float[8, 8] x) => (float[8, 8] y) {{ a = MatMul(x, x) e = Exp(x) y = Add({operands}) }}"
+    text = f"""g (float[8, 8] x) => (float[8, 8] y) {{
+        a = MatMul(x, x) e = Exp(x) y = Add({operands}) }}"""
     assert lowered(convert(parse(text), level="O1", placement="follow")) == {"a"}
 
 
@@ -133,7 +134,8 @@ def test_a_missing_kernel_outranks_the_user_and_the_user_a_safety_rule():
 
 
 def test_unknown_ops_stay_fp32_and_are_counted():
-    text = "g (float[8, 8] x) => (float[8, 8] y) { a = MatMul(x, x) b = custom.Odd(a) y = MatMul(b, x) }"
+    text = """g (float[8, 8] x) => (float[8, 8] y) {
+        a = MatMul(x, x) b = custom.Odd(a) y = MatMul(b, x) }"""
     result = convert(parse(text))
     assert lowered(result) == {"a", "y"}
     assert result.report.unknown_ops == {"custom.Odd": 1}

@@ -68,14 +68,16 @@ class Writer:
     def branch(self, name, _, visible, depth):
         sides = [self.block(visible, depth) for _ in range(2)]
         yes, no = (f"g () => ({TENSOR} {end}) {{ {nodes} }}" for nodes, end in sides)
-        return f"{name} = If({self.rng.choice(['yes', 'no'])}) <then_branch = {yes}, else_branch = {no}>"
+        condition = self.rng.choice(["yes", "no"])
+        return f"{name} = If({condition}) <then_branch = {yes}, else_branch = {no}>"
 
     def loop(self, name, start, visible, depth):
         nodes, end = self.block([*visible, f"{name}c"], depth)
         inputs = f"int64 {name}i, bool {name}g, {TENSOR} {name}c"
         outputs = f"bool {name}o, {TENSOR} {end}, {TENSOR} {name}e"
         body = f"{name}o = Identity({name}g) {nodes} {name}e = Identity({name}c)"
-        return f'{name}, {name}all = Loop(two, "", {start}) <body = g ({inputs}) => ({outputs}) {{ {body} }}>'
+        graph = f"g ({inputs}) => ({outputs}) {{ {body} }}"
+        return f'{name}, {name}all = Loop(two, "", {start}) <body = {graph}>'
 
     def scan(self, name, start, visible, depth):
         nodes, end = self.block([*visible, f"{name}m"], depth)

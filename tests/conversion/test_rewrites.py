@@ -44,7 +44,8 @@ PATTERNS = [
     ),
     (f"{CENTER} q = Mul(d, d) {SPREAD} r = Pow(e, back) y = Mul(r, d)", ["LayerNormalization"]),
     (
-        f"q = Pow(x, two) {SPREAD} r = Sqrt(e) i = Reciprocal(r) n = Mul(x, i) s = Mul(g, n) y = Add(s, b)",
+        f"q = Pow(x, two) {SPREAD} r = Sqrt(e) i = Reciprocal(r) n = Mul(x, i)"
+        " s = Mul(g, n) y = Add(s, b)",
         ["RMSNormalization", "Add"],
     ),
     (f"{CENTER} q = Pow(d, two) {SPREAD} r = Sqrt(e) n = Div(d, r) y = Add(n, v)", None),
@@ -93,7 +94,8 @@ def test_a_weight_read_in_both_types_is_stored_once():
 
 def test_no_cast_that_changes_nothing_is_left():
     text = """g (float[4, 4] x) => (float[4, 4] y) { same = Cast<to = 1>(x) a = MatMul(same, same)
-        wide = Cast<to = 1>(a) half = Cast<to = 10>(wide) back = Cast<to = 1>(half) y = MatMul(back, wide) }"""
+        wide = Cast<to = 1>(a) half = Cast<to = 10>(wide) back = Cast<to = 1>(half)
+        y = MatMul(back, wide) }"""
     assert op_types(convert(parse(text)).model) == ["Cast", "MatMul", "MatMul", "Cast"]
 
 

@@ -9,8 +9,10 @@ from tests.helpers import parse, relative_error
 
 # Each body computes t from h, between two products, so that placement alone would lower all of it.
 BODIES = {
-    "range": "<float big = {1e6}, float back = {1e-6}> { a = Mul(h, big) b = Relu(a) t = Mul(b, back)",
-    "range:tiny": "<float k = {1e-9}, float back = {1e9}> { a = Mul(h, k) b = Neg(a) t = Mul(b, back)",
+    "range": """<float big = {1e6}, float back = {1e-6}> {
+        a = Mul(h, big) b = Relu(a) t = Mul(b, back)""",
+    "range:tiny": """<float k = {1e-9}, float back = {1e9}> {
+        a = Mul(h, k) b = Neg(a) t = Mul(b, back)""",
     "range:filled": """{ s = Shape(h) f = ConstantOfShape<value = float[1] {1e6}>(s)
         a = Mul(h, f) t = Div(a, f)""",
     "norm": """<float k = {100}, int64[1] last = {-1}> { a = Mul(h, k) b = Mul(a, k) q = Mul(b, b)
@@ -33,7 +35,8 @@ BODIES = {
         d = Sub(n, h) t = Mul(d, back)""",
     "offset": "<float k = {1500}> { a = Add(h, k) b = Transpose(a) c = Sub(b, k) t = Transpose(c)",
     "accumulator": """<int64 n = {3000}, float k = {0.02}> { a = Tanh(h) step = Mul(a, k)
-        t = Loop(n, "", h) <body = b (int64 i, bool go, float[8, 8] total) => (bool on, float[8, 8] next)
+        t = Loop(n, "", h) <body = b (int64 i, bool go, float[8, 8] total)
+        => (bool on, float[8, 8] next)
         { on = Identity(go) next = Add(total, step) }>""",
 }
 
@@ -116,7 +119,8 @@ def test_all_that_decides_a_shape_stays_fp32():
 
 def test_a_quantized_product_is_left_for_the_runtime_to_fuse():
     text = """g (int8[4, 4] a, int8[4, 4] b) => (float[4, 4] y) <float s = {0.1}> {
-        fa = DequantizeLinear(a, s) fb = DequantizeLinear(b, s) p = MatMul(fa, fb) y = MatMul(p, p) }"""
+        fa = DequantizeLinear(a, s) fb = DequantizeLinear(b, s) p = MatMul(fa, fb)
+        y = MatMul(p, p) }"""
     report = convert(parse(text), probe=False).report
     assert [row.cause for row in report.nodes if row.op == "MatMul"] == ["quantized", "list"]
 

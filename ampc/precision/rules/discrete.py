@@ -13,7 +13,8 @@ from ampc.precision.sites import Site
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _SIZE_OPERANDS = {
     "Range": (0, 1, 2), "Reshape": (1,), "Expand": (1,), "ConstantOfShape": (0,), "Tile": (1,),
-    "Resize": (1, 2, 3), "Upsample": (1,), "Pad": (1,), "Slice": (1, 2), "Split": (1,), "Loop": (0,),
+    "Resize": (1, 2, 3), "Upsample": (1,), "Pad": (1,), "Slice": (1, 2), "Split": (1,),
+    "Loop": (0,),
 }  # fmt: skip
 _EXACT_OPERANDS = {
     **dict.fromkeys(("Floor", "Ceil", "Round", "TopK", "ArgMax", "ArgMin", "Hardmax"), (0,)),
@@ -82,10 +83,10 @@ def counts_and_positions(scene: Scene) -> Findings:
         variable = [value for value in site.inputs if not is_readable(value)]
         is_converted = site.op == "Cast" and element_type(site.node.inputs[0]) in _WIDE_INTEGERS
         is_derived = bool(variable) and counts.issuperset(variable)
-        if is_converted or is_derived or site.op in ("Range", "CumSum"):
-            if is_light(site) and not site.node.meta.get(marks.FILLS_MASK):
-                counts.update(site.writes)
-                yield site, "it holds counts, positions or a running sum"
+        is_count = is_converted or is_derived or site.op in ("Range", "CumSum")
+        if is_count and is_light(site) and not site.node.meta.get(marks.FILLS_MASK):
+            counts.update(site.writes)
+            yield site, "it holds counts, positions or a running sum"
 
     def makes_angles(site: Site) -> bool:
         computed = [value for value in site.inputs if _varies(scene, value)]

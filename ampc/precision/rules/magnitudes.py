@@ -17,7 +17,7 @@ from ampc.graph import marks, ops
 from ampc.graph.query import attribute, operand
 from ampc.graph.tensors import (
     convert_array,
-    finite_bounds,
+    finite_peak,
     scalar_constant,
     small_constant,
     smallest_normal,
@@ -58,10 +58,6 @@ def out_of_range(scene: Scene) -> Findings:
                     heapq.heappush(pending, reader.index)
 
 
-def _peak(value: ir.Value) -> float:
-    return max(map(abs, finite_bounds(value)))
-
-
 def _constants(scene: Scene) -> Iterator[tuple[ir.Value, float, str, list[Site]]]:
     layout = scene.layout
     stored = [(value, value) for value in layout.readers if value.const_value is not None]
@@ -72,7 +68,7 @@ def _constants(scene: Scene) -> Iterator[tuple[ir.Value, float, str, list[Site]]
         readers = [
             s for s in layout.readers.get(value, ()) if not s.node.meta.get(marks.FILLS_MASK)
         ]
-        peak = _peak(data)
+        peak = finite_peak(data)
         if peak > scene.limit:
             yield value, peak, f"{value.name!r} holds {peak:.3g}, beyond the type's range", readers
         elif peak * _MARGIN > scene.limit:
@@ -91,7 +87,7 @@ def _constants(scene: Scene) -> Iterator[tuple[ir.Value, float, str, list[Site]]
 def _is_lost(scene: Scene, value: ir.Value) -> bool:
     assert value.const_value is not None
     exact = np.nan_to_num(value.const_value.numpy(), posinf=0, neginf=0)
-    scale = np.float32(_peak(value))
+    scale = np.float32(finite_peak(value))
     error = (convert_array(exact, scene.layout.dtype).astype(np.float32) - exact) / scale
     return bool(np.linalg.norm(error) > _TOLERABLE_LOSS * np.linalg.norm(exact / scale))
 
@@ -124,7 +120,7 @@ def _result_size(scene: Scene, site: Site, sizes: dict[ir.Value, tuple[float, st
         if value in sizes:
             return sizes[value][0]
         is_stored = value in scene.layout.readers and value.const_value is not None
-        return _peak(value) if value is not None and is_stored else 1.0
+        return finite_peak(value) if value is not None and is_stored else 1.0
 
     op, first, second = site.op, size(operand(site.node, 0)), size(operand(site.node, 1))
     if op in _BOUNDED:
@@ -138,10 +134,13 @@ def _result_size(scene: Scene, site: Site, sizes: dict[ir.Value, tuple[float, st
         exponent = 0.5 if op == "Sqrt" else scalar_constant(operand(site.node, 1)) or 1.0
         return math.exp(min(max(exponent * math.log(first or 1), -200), 200))
     if op in ("Clip", "Min", "Max"):  # a far bound is never reached
-        is_far = {"Clip": lambda _: True, "Min": lambda n: n > 0, "Max": lambda n: n < 0}[op]
-        bounds = [(value, scalar_constant(value)) for value in site.inputs]
-        return max((size(v) for v, n in bounds if n is None or not is_far(n)), default=1.0)
+        return max((size(v) for v in site.inputs if not _is_outer_bound(op, v)), default=1.0)
     return max(map(size, site.inputs))
+
+
+def _is_outer_bound(op: str, value: ir.Value) -> bool:
+    bound = scalar_constant(value)
+    return bound is not None and (op == "Clip" or (bound > 0) == (op == "Min"))
 
 
 def _is_extreme(scene: Scene, site: Site, value: ir.Value, size: float) -> bool:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 
-from ampc.graph.dims import dims_of, product, quotient
+from ampc.graph.dims import dims_of, product
 from ampc.graph.query import attribute
 from ampc.precision.op_lists import NORMS
 from ampc.precision.rules.base import Findings, Scene, because, is_light, rule, scalar_operands
@@ -24,9 +25,7 @@ def _terms(site: Site) -> float:
     before, after = dims_of(site.node.inputs[0]), dims_of(site.node.outputs[0])
     if before is None or after is None:
         return math.inf
-    remaining = list(before)
-    kept = [dim for dim in after if dim not in remaining or remaining.remove(dim)]  # type: ignore[func-returns-value]
-    count = quotient(product(remaining), product(kept))
+    count = product((Counter(before) - Counter(after)).elements())
     return count if isinstance(count, int) else math.inf
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import onnx_ir as ir
 
 from ampc.graph import ops
 from ampc.graph.query import operand
-from ampc.graph.tensors import finite_bounds, is_readable, scalar_constant
+from ampc.graph.tensors import finite_peak, is_readable, scalar_constant, step_at_one
 from ampc.precision.rules.base import Findings, Scene, because, is_light, rule, scalar_operands
 from ampc.precision.sites import Site
 
@@ -17,10 +16,11 @@ _ADDITIONS = ("Add", "Sub", "Sum")
 
 def _is_scaled_down(scene: Scene, value: ir.Value) -> bool:
     site = scene.layout.writer.get(value)
-    if site is not None and site.op == "Div":
+    if site is None:
+        return False
+    if site.op == "Div":
         return abs(scalar_constant(operand(site.node, 1)) or 0) * _SMALL_STEP >= 1
-    is_product = site is not None and site.op == "Mul"
-    return is_product and any(0 < abs(n) <= _SMALL_STEP for n in scalar_operands(site))  # type: ignore[arg-type]
+    return site.op == "Mul" and any(0 < abs(n) <= _SMALL_STEP for n in scalar_operands(site))
 
 
 def _carries_on(site: Site) -> bool:
@@ -40,10 +40,10 @@ def small_update(scene: Scene) -> Findings:
 @rule("offset")
 def large_offset(scene: Scene) -> Findings:
     """Beside a constant this large, the type's steps are an eighth or more."""
-    large = 0.125 / float(ml_dtypes.finfo(scene.layout.dtype.numpy()).eps)
+    large = 0.125 / step_at_one(scene.layout.dtype)
     for site in scene.forward(*_ADDITIONS):
         for value in filter(is_readable, site.inputs):
-            peak = max(map(abs, finite_bounds(value)))
+            peak = finite_peak(value)
             if peak >= max(large, 100):
                 after = scene.downstream(site.writes, is_light, _carries_on)
                 why = f"{site.node.name!r} adds {peak:.3g}, which swallows small differences"
