@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.dims import Dim, dims_of, is_cap_of, product
-from ampc.graph.symbolic import known_ints
+from ampc.graph.symbolic import contents, known_ints
 from ampc.graph.tensors import INT64
 from ampc.support.errors import AmpcError
 
@@ -55,6 +55,14 @@ def size(x: Tensor, axis: int) -> Size:
 
 def sizes(x: Tensor, start: int = 0, end: int | None = None) -> list[Size]:
     return [size(x, axis) for axis in range(x.rank)[start:end]]
+
+
+def entry(vector: Tensor, index: int) -> Size:
+    """One entry of an integer vector."""
+    known = contents(vector.value)
+    if known is not None and isinstance(number := known[index], int):
+        return number
+    return vector.builder.Slice(vector, [index], [index + 1]).cast(INT64)
 
 
 def count(x: Tensor, axes: Sequence[int]) -> Size:

@@ -46,7 +46,7 @@ def _visit(
     """Simplify one node. Returns the nodes that were built in its place."""
     for graph in subgraphs(node):
         _simplify_graph(model, graph, sizes.nested())
-    if _is_pure(model, node):
+    if _may_change(model, node):
         b = _Recording(model, node)
         new = sizes.fold(b, node) or _rewrite(b, node)
         if new is not None and _redirect(b, node, new.value):
@@ -71,8 +71,10 @@ class _Recording(Builder):
         return super().add(node)
 
 
-def _is_pure(model: ir.Model, node: ir.Node) -> bool:
+def _may_change(model: ir.Model, node: ir.Node) -> bool:
     if marks.AT_INFERENCE in node.meta or node.domain or subgraphs(node) or not node.outputs:
+        return False
+    if marks.role(node) == marks.Role.LOSS:  # a step names these tensors, and the prediction
         return False
     return not is_random(node) and signature_of(node, model.opset_imports) is not None
 
@@ -85,17 +87,23 @@ def _rewrite(b: Builder, node: ir.Node) -> Tensor | None:
 
 
 def _redirect(b: _Recording, node: ir.Node, new: ir.Value) -> bool:
-    """A new value takes the old one's name. An output is replaced by no other kind."""
+    """A new value takes the old one's name. One whose name matters is replaced by no other kind."""
     old, source = node.outputs[0], new.producer()
     if source in b.built:
         take_over(b.model, old, new)
-    elif old.is_graph_output():
+    elif _is_named(old):
         return False
     else:
         old.replace_all_uses_with(new)
         if source is not None:
             _inherit(source, node)
     return True
+
+
+def _is_named(value: ir.Value) -> bool:
+    """Whether something outside the graph finds the value by its name."""
+    is_prediction = any(marks.role(node) == marks.Role.LOSS for node in value.consumers())
+    return value.is_graph_output() or is_prediction
 
 
 def _inherit(heir: ir.Node, node: ir.Node) -> None:
@@ -120,9 +128,9 @@ def _share(model: ir.Model, node: ir.Node, seen: dict[Hashable, ir.Node]) -> boo
         marks.FILLS_MASK in node.meta,
     )
     first = seen.setdefault(key, node)
-    if first is node or any(value.is_graph_output() for value in node.outputs):
+    if first is node or any(map(_is_named, node.outputs)):
         return False
-    if marks.role(first) not in (marks.role(node), marks.Role.FORWARD, marks.Role.LOSS):
+    if marks.role(first) not in (marks.role(node), marks.Role.FORWARD):
         return False
     _inherit(first, node)
     for old, new in zip(node.outputs, first.outputs, strict=True):

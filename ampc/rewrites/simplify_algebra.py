@@ -111,6 +111,22 @@ def _computed_target(b: Builder, node: ir.Node) -> Tensor | None:
     )
 
 
+@_rewrites("Reshape")
+def _scale_after_view(b: Builder, node: ir.Node) -> Tensor | None:
+    """The runtime folds a constant factor into a MatMul, but only from right beside it."""
+    x, readers = operands(node)[0], node.outputs[0].consumers()
+    scaling = _source(x, "Mul", "Div")
+    if scaling is None or not _has_one_reader(x) or any(op_name(n) != "MatMul" for n in readers):
+        return None
+    unscaled, factor = operands(scaling)
+    if not readers or scalar_constant(factor) is None or not _keeps_shape(scaling, unscaled):
+        return None
+    if marks.role(scaling) != marks.role(node) or marks.KEEP_FP32 in scaling.meta:
+        return None
+    view = _like(b, node, unscaled, node.inputs[1])
+    return b.op(scaling.op_type, view, scalar_constant(factor))
+
+
 def _constant_target(source: Dims | None, wanted: Dims | None) -> list[int] | None:
     """A target in which 0 copies sizes or -1 infers one. With both, empty tensors would fail."""
     if wanted is None or 0 in wanted:

@@ -316,6 +316,7 @@ WINDOWS = [
     case("y = AveragePool<kernel_shape=[3],strides=[2],pads=[1,1],count_include_pad=1,ceil_mode=1>(x)", x=(1, 2, 6)),
     case("y = AveragePool<kernel_shape=[2,2,2],pads=[1,0,0,1,0,0],count_include_pad=1>(x)", x=(1, 2, 3, 3, 2)),
     case("y, i = MaxPool<kernel_shape=[2,2],storage_order=1>(x)", x=(2, 2, 3, 4)),
+    case("r = Relu(x) y = MaxPool<kernel_shape=[2],pads=[1,1]>(r)", x=(2, 2, 5)),
     case("y = MaxPool<kernel_shape=[2,2,2]>(x)", x=(1, 2, 3, 3, 2)),
     *(
         item
@@ -332,6 +333,7 @@ WINDOWS = [
         for settings in ('mode="linear"', 'align_corners=1,padding_mode="border"', 'mode="nearest"')
     ),
     case("y = GridSample(x, g)", x=(1, 2, 2, 4, 2), g=between(-1, 1, 1, 2, 1, 2, 3)),
+    case('t = Transpose<perm=[0,3,1,2]>(x) r = Resize<mode="cubic">(t, "", "", s) y = Transpose<perm=[0,2,3,1]>(r)', x=(1, 5, 5, 2), s=[1, 2, 3, 3]),
     case('y = Resize<mode="linear",antialias=1,axes=[3,2]>(x, "", "", s)', x=(1, 2, 6, 7), s=A([3, 4])),
     case('f = Cast<to=1>(s) y = Resize<nearest_mode="floor">(x, "", f)', x=(2, 2, 3), s=A([1, 1, 2])),
     case(

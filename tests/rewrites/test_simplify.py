@@ -12,7 +12,7 @@ INPUTS = "float[N,4] x, float[4,4] w, float[N,T,4] z"
 CONSTANTS = """<
     int64[1] a0 = {0}, int64[1] a1 = {1}, int64[1] flat = {-1}, int64[2] pairs = {-1, 2},
     int64[2] halves = {2, 2}, float one = {1}, float two = {2}, float also_two = {2},
-    int64[4] no_pads = {0, 0, 0, 0}, int64[3] lead = {1, 1, 1}>"""
+    float[2,2] square = {1, 2, 3, 4}, int64[4] no_pads = {0, 0, 0, 0}, int64[3] lead = {1, 1, 1}>"""
 RANDOM = np.random.default_rng(0)
 FEEDS = {
     name: RANDOM.standard_normal(shape, np.float32)
@@ -54,6 +54,7 @@ def simplified(model):
         ("a = Neg(x) b = Neg(a) c = Concat<axis=0>(b) y = Div(one, c)", "Div"),
         ("o = Reshape(one, lead) y = Mul(x, o)", "Reshape Mul"),
         ("s = Shape(x) e = Expand(two, s) y = Mul(e, x)", "Mul"),
+        ("a = Div(z, two) b = Reshape(a, pairs) y = MatMul(b, square)", "Reshape Div MatMul"),
         ("y = Identity(x)", "Identity"),
     ],
 )
@@ -104,6 +105,13 @@ def test_marks_decide_what_is_shared(mark, left):
     model.graph[1].meta.update(mark)
     assert simplified(model) == left
     assert marks.role(model.graph[0]) == marks.Role.FORWARD
+
+
+def test_the_prediction_that_a_loss_reads_keeps_its_name():
+    model = model_of("a = Tanh(x) logits = Identity(a) y = ReduceSum(logits)")
+    model.graph[2].meta[marks.ROLE] = marks.Role.LOSS
+    simplified(model)
+    assert model.graph[-1].inputs[0].name == "logits"
 
 
 def test_a_branch_shares_nothing_with_what_follows_it():

@@ -6,6 +6,7 @@ from ampc.autodiff.rules.indexing import scatter_rows
 from ampc.autodiff.shapes import (
     END,
     Size,
+    entry,
     flip,
     in_fp32,
     inverse,
@@ -22,7 +23,7 @@ from ampc.autodiff.shapes import (
 )
 from ampc.autodiff.table import Forward, Gradients, gradient_rule
 from ampc.graph.builder import Tensor
-from ampc.graph.symbolic import contents, known_ints
+from ampc.graph.symbolic import known_ints
 from ampc.graph.tensors import FLOAT, INT64
 from ampc.support.errors import AmpcError
 
@@ -54,14 +55,6 @@ def tile(op: Forward, dy: Tensor) -> Gradients:
             shape.append(number)
         shape.append(length)
     return sum_over(reshape(dy, *shape), copies, keep=False)
-
-
-def entry(vector: Tensor, index: int) -> Size:
-    """One entry of an integer vector."""
-    known = contents(vector.value)
-    if known is not None and isinstance(number := known[index], int):
-        return number
-    return vector.builder.Slice(vector, [index], [index + 1]).cast(INT64)
 
 
 @gradient_rule("Concat")

@@ -20,7 +20,8 @@ from ampc.autodiff.shapes import (
 )
 from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
 from ampc.autodiff.windows import Window, automatic_padding, has_dynamic_padding, input_gradient
-from ampc.graph.builder import Tensor
+from ampc.graph.builder import Builder, Tensor
+from ampc.graph.query import produced_by, results
 from ampc.graph.tensors import INT64
 
 
@@ -35,6 +36,18 @@ def max_pool(op: Forward, dy: Tensor) -> Gradients:
     total = b.vector(count(x, range(x.rank)))
     flat = scatter_elements(reshape(dy, -1), b.Reshape(winners, [-1]), 0, total, unique=apart)
     return reshape_like(flat, x)
+
+
+@expansion("MaxPool")
+def pool_before_relu(op: Forward) -> Gradients:
+    """The two commute, and this way Relu and its gradient work on the smaller tensor."""
+    relu, x = produced_by(op.x.value, "Relu"), op.x.value
+    if relu is None or relu.graph is not op.node.graph or len(results(op.node)) > 1:
+        return None
+    if len(x.uses()) > 1 or x.is_graph_output():
+        return None
+    both = Builder.replacing(op.b.model, relu, op.node)
+    return both.Relu(op.b.MaxPool(relu.inputs[0], **op.node.attributes))
 
 
 @gradient_rule("AveragePool")

@@ -8,6 +8,7 @@ import itertools
 from ampc.autodiff.rules.indexing import scatter_rows
 from ampc.autodiff.shapes import (
     count,
+    entry,
     identity_matrix,
     move_axes,
     positions,
@@ -15,6 +16,7 @@ from ampc.autodiff.shapes import (
     same_size,
     size,
     sizes,
+    transpose,
     unsqueeze,
 )
 from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
@@ -23,26 +25,53 @@ from ampc.graph.symbolic import contents
 from ampc.graph.tensors import FLOAT, INT64, small_constant
 from ampc.support.errors import AmpcError
 
+_PROBES = "finds where a Resize reads"
+
 
 @gradient_rule("Resize")
 def resize(op: Forward, dy: Tensor) -> Gradients:
     """It acts on each axis alone, so resizing a probe shows what it does there, in any mode."""
-    if op.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise AmpcError("keep_aspect_ratio_policy must be 'stretch'")
-    x, wide = op.x, op.in_fp32("finds where a Resize reads")
     is_nearest = op.attribute("mode", "nearest") == "nearest"
-    for index, axis in enumerate(a % x.rank for a in op.attribute("axes", range(x.rank))):
-        if not _crops(op) and _leaves_alone(op, index, axis):
-            continue
-        length = size(x, axis)
+    for index, axis in _resized_axes(op):
         if is_nearest and not _crops(op):
+            wide, length = op.in_fp32(_PROBES), size(op.x, axis)
             probe = unsqueeze(positions(wide.b, length).cast(FLOAT), [1])
-            origins = reshape(_resize_rows(wide, probe, index, axis), -1).cast(INT64)
+            origins = reshape(_resize_rows(wide, probe, index), -1).cast(INT64)
             dy = scatter_rows(dy, origins, axis, length)
         else:
-            weights = _resize_rows(wide, identity_matrix(wide.b, length, x.dtype), index, axis)
-            dy = move_axes(move_axes(dy, [axis], x.rank - 1) @ weights, [x.rank - 1], axis)
+            dy = _along(dy, axis, _weights(op, index, axis))
     return dy
+
+
+@expansion("Resize")
+def cubic_resize(op: Forward) -> Gradients:
+    """The CPU provider moves a Transpose through this mode, into a layout that it then refuses."""
+    if op.attribute("mode") != "cubic" or _crops(op):
+        return None
+    y = op.x
+    for index, axis in _resized_axes(op):
+        y = _along(y, axis, transpose(_weights(op, index, axis), [1, 0]))
+    return y
+
+
+def _resized_axes(op: Forward) -> list[tuple[int, int]]:
+    """Each with its index in the node's scales or sizes."""
+    if op.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise AmpcError("keep_aspect_ratio_policy must be 'stretch'")
+    listed = enumerate(axis % op.x.rank for axis in op.attribute("axes", range(op.x.rank)))
+    return [(n, axis) for n, axis in listed if _crops(op) or not _leaves_alone(op, n, axis)]
+
+
+def _weights(op: Forward, index: int, axis: int) -> Tensor:
+    """How much each result (row) takes of each entry (column)."""
+    wide = op.in_fp32(_PROBES)
+    probe = identity_matrix(wide.b, size(op.x, axis), op.x.dtype)
+    return op.b.wrap(_resize_rows(wide, probe, index))
+
+
+def _along(x: Tensor, axis: int, matrix: Tensor) -> Tensor:
+    last = x.rank - 1
+    return move_axes(move_axes(x, [axis], last) @ matrix, [last], axis)
 
 
 def _crops(op: Forward) -> bool:
@@ -58,11 +87,11 @@ def _leaves_alone(op: Forward, index: int, axis: int) -> bool:
     return same_size(op.y.shape[axis] if known is None else known[index], op.x.shape[axis])
 
 
-def _resize_rows(op: Forward, probe: Tensor, index: int, axis: int) -> Tensor:
-    """Resize the rows of a matrix as the node does ``axis``, the ``index``th of its axes."""
+def _resize_rows(op: Forward, probe: Tensor, index: int) -> Tensor:
+    """Resize the rows of a matrix as the node does the ``index``th of its axes."""
     b, region, scales, wanted = op.b, None, None, None
-    if op.optional(3) is not None:
-        wanted = b.vector(1, 1, size(op.y, axis), size(probe, 1))
+    if (lengths := op.optional(3)) is not None:
+        wanted = b.vector(1, 1, entry(lengths, index), size(probe, 1))
     elif (stated := small_constant(op.node.inputs[2])) is not None:
         scales = b.constant([1, 1, stated[index], 1], FLOAT)
     else:
