@@ -16,13 +16,15 @@ Dims = tuple[Dim, ...]
 _PRODUCT = re.compile(r"\w+(\*\w+)*")
 _CAPPED = re.compile(r"Min\((\d+), (.+)\)")
 _UNKNOWN = "unk_"
+_UNNAMED = frozenset({-1, "", "?", "-1", "None"})  # how exporters spell a size that equals no other
 
 
 def dims_of(value: ir.Value | None) -> Dims | None:
     """None if even the rank is unknown."""
     if value is None or value.shape is None:
         return None
-    return tuple([d if type(d) is int else d.value for d in value.shape.dims])  # type: ignore[union-attr]
+    dims = [d if type(d) is int else d.value for d in value.shape.dims]  # type: ignore[union-attr]
+    return tuple([None if d in _UNNAMED else d for d in dims])
 
 
 def static_dims(value: ir.Value | None) -> tuple[int, ...] | None:

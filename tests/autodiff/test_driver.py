@@ -200,3 +200,14 @@ def test_repeated_rows_lose_no_gradient_on_several_threads():
     feeds = item.feeds() | {"w_y": np.ones((20_000, 384), np.float32)}
     got = run(with_gradients(item.proto(dynamic=False), ["x"]), feeds, threads=4)["d_x"]
     np.testing.assert_array_equal(got[0], 20_000)
+
+
+@pytest.mark.parametrize("unnamed", [{"dim_param": "?"}, {"dim_value": -1}, {}])
+def test_unnamed_sizes_are_not_taken_to_be_equal(unnamed):
+    item = case("s = Shape(x) t = Add(x, x1) y = Reshape(t, s)", x=(2, 3), x1=(1, 3))
+    proto = item.proto(dynamic=True)
+    for dim in (dim for value in proto.graph.input for dim in value.type.tensor_type.shape.dim):
+        dim.CopyFrom(type(dim)(**unnamed))
+    feeds = item.feeds() | {"w_y": np.ones((2, 3), np.float32)}
+    got = run(with_gradients(proto, ["x1"]), feeds)
+    np.testing.assert_array_equal(got["d_x1"], [[2, 2, 2]])
