@@ -132,6 +132,8 @@ def _entry(own: dict[str, Any], defaults: dict[str, Any], folder: Path, device: 
         pipeline = _step_pipeline(table)
     elif "pipeline" in table:
         pipeline = own_pipeline(table["pipeline"], **_among(table, {"dtype", "level", "target"}))
+        if any(call.name == "update" for call in pipeline.calls):
+            raise AmpcError("its pipeline makes a step; give 'loss' in place of 'pipeline'")
         if "data" in table:
             pipeline = with_option(pipeline, "calibrate", "data", table["data"])
     else:

@@ -88,7 +88,9 @@ def _batches(dataset: Dataset, size: int) -> Iterator[Feeds]:
 
 
 def _conversion_faults(report: Report) -> Iterator[str]:
-    if report.check is not None and not report.passed:
+    if report.check is None and "measure" in dict(report.timings):
+        yield "its error could not be measured; to accept that, set probe = false and no data"
+    elif report.check is not None and not report.passed:
         worst, limit = max(report.check.outputs, key=lambda o: o.error), report.check.tolerance
         above = f"has an error of {worst.error:.2g}, above the tolerance of {limit:g}"
         yield f"the output {worst.name!r} {worst.problem or above}"

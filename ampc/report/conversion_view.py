@@ -12,10 +12,11 @@ import onnx_ir as ir
 
 from ampc.graph import marks
 from ampc.graph.load import SOURCES
-from ampc.graph.query import is_float_cast, name_of, nodes, operands, results
+from ampc.graph.query import is_float_cast, name_of, nodes, operand, results
 from ampc.graph.tensors import LOW_TYPES, largest
 from ampc.passes.context import Context
 from ampc.passes.facts import Measurement
+from ampc.passes.manager import collector_paused
 from ampc.precision.ranges import Ranges
 from ampc.report.islands import fp32_islands
 from ampc.report.page import number, page, remarks, section, text, tile
@@ -26,6 +27,7 @@ from ampc.support.errors import AmpcError
 
 _ZOOM = "A point on the edge lies beyond the axis. Drag to zoom; click a point to find its node."
 _MOST_NAMED = 4
+_MOST_TRACED = 1500  # about one to a pixel; each adds nine nodes to both models
 
 
 def conversion_page(context: Context, report: Report) -> str:
@@ -86,15 +88,19 @@ def _title(model: ir.Model) -> str:
 
 def _peak(ranges: Ranges | None, node: ir.Node) -> float | None:
     """A mask that was rewritten no longer holds the huge number that calibration saw."""
-    return _worst(ranges.peaks, node) if ranges and not node.meta.get(marks.FILLS_MASK) else None
+    if ranges is None or node.meta.get(marks.FILLS_MASK):
+        return None
+    source = operand(node, 0)
+    if source is not None and is_float_cast(node) and source.producer() is None:
+        return ranges.peaks.get(name_of(source))  # an input has no row but that of its cast
+    return _worst(ranges.peaks, node)
 
 
 def _worst(measured: Mapping[str, float], node: ir.Node) -> float | None:
     """The largest figure of a node's results. An inserted cast may have taken a result's name."""
     own = results(node)
     casts = (user for value in own for user in value.consumers() if is_float_cast(user))
-    aliases = operands(node) if is_float_cast(node) else [user.outputs[0] for user in casts]
-    for candidates in (own, aliases):
+    for candidates in (own, [user.outputs[0] for user in casts]):
         if found := [measured[name] for name in map(name_of, candidates) if name in measured]:
             return max(found, key=lambda figure: math.inf if math.isnan(figure) else figure)
     return None
@@ -143,19 +149,27 @@ def _errors_along_graph(context: Context, is_step: bool) -> tuple[Mapping[str, f
     baseline = context.find(Baseline)
     if not baseline:
         return {}, "No error was measured: no outputs of the original model were kept."
+    floats = [name for name in _result_names(context.model) if name in baseline.peaks]
+    stride = math.ceil(len(floats) / _MOST_TRACED)
+    only = {*floats[::stride], *map(name_of, context.model.graph.outputs)} if stride > 1 else None
     try:
-        found = trace_divergence(
-            baseline.model, context.model, baseline.batch(0)[0], baseline.device
-        )
+        with collector_paused():
+            feeds = baseline.batch(0)[0]
+            found = trace_divergence(baseline.model, context.model, feeds, baseline.device, only)
     except AmpcError as error:
         return {}, f"The error could not be traced through the graph: {error}"
     inputs = "synthetic inputs" if baseline.synthetic else "your data"
     overflow = found.first_overflow
-    first = f" The first result to overflow is that of {overflow.name!r}." if overflow else ""
+    which = f"one main-graph result in {stride}" if only else "each main-graph result"
+    first = f" The first of them to overflow is that of {overflow.name!r}." if overflow else ""
     return found.errors, (
-        "Relative L2 error of a sample of each main-graph result against the original model, on "
+        f"Relative L2 error of a sample of {which} against the original model, on "
         f"the first batch of {inputs}, {_where(baseline.device)}.{first}"
     )
+
+
+def _result_names(model: ir.Model) -> list[str]:
+    return [name_of(value) for node in model.graph for value in results(node)]
 
 
 def _where(device: str) -> str:

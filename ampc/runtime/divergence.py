@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -29,10 +30,14 @@ class Divergence:
 
 
 def trace_divergence(
-    reference: ir.Model, candidate: ir.Model, feeds: Feeds, device: str = "cpu"
+    reference: ir.Model,
+    candidate: ir.Model,
+    feeds: Feeds,
+    device: str = "cpu",
+    only: Collection[str] | None = None,
 ) -> Divergence:
-    expected = Tracer(reference, device, sampling=True).run(feeds)
-    actual = Tracer(candidate, device, sampling=True).run(feeds)
+    expected = Tracer(reference, device, sampling=True, only=only).run(feeds)
+    actual = Tracer(candidate, device, sampling=True, only=only).run(feeds)
     errors = {}
     for name, got in actual.samples.items():
         wanted = expected.samples.get(name)

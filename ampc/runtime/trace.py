@@ -36,13 +36,21 @@ class Trace:
 
 
 class Tracer:
-    def __init__(self, model: ir.Model, device: str = "cpu", *, sampling: bool = False) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        device: str = "cpu",
+        *,
+        sampling: bool = False,
+        only: Collection[str] | None = None,
+    ) -> None:
         watched = {
             name_of(value)
             for value in values(model.graph)
             if isinstance(value.type, ir.TensorType)
             and element_type(value) in (FLOAT, *LOW)
             and (value.const_value is None or value.is_graph_input())
+            and (only is None or value.name in only)
         }
         copy = runnable(model, device)
         if opset_of(copy) < 11 and not obstacle(copy, 11):

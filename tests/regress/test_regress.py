@@ -9,7 +9,7 @@ import pytest
 
 from ampc.precision import classify
 from models import samples
-from tests.helpers import ROOT
+from tests.helpers import ROOT, parse
 
 CONVERSION = """
 [[models]]
@@ -169,6 +169,15 @@ def test_a_broken_result_fails_and_is_never_recorded(project, tmp_path, entry, m
     assert message in ElementTree.parse(tmp_path / "junit.xml").find(".//error").text
 
 
+def test_a_model_that_cannot_be_run_passes_only_if_the_suite_says_so(project):
+    model = parse("g (float[2] x) => (float[2] y) { y = custom.Mine(x) }")
+    onnx.save(model, project.folder / "custom.onnx")
+    suite = '[[models]]\nmodel = "custom.onnx"\n'
+    outcome = project.run(suite, "--update")
+    assert (outcome.status, "could not be measured" in outcome.stdout) == (1, True)
+    assert "error" not in project.record(suite + "probe = false")["custom"]
+
+
 def test_an_invalid_result_is_broken(project, monkeypatch):
     from ampc.api.result import Result
 
@@ -236,10 +245,11 @@ def test_defaults_pipelines_and_files_as_people_save_them(cli, project):
         (STEP.replace('"conv.npz"', "[]"), "needs the key 'data'"),
         ("[[models]]\nname = 'a'", "model 'a': it needs the key 'model'"),
         ("[[models]]\nmodel = 3", "model must be a string"),
+        (CONVERSION + f"pipeline = '{ROOT}/passes/compile.toml'", "its pipeline makes a step"),
         (CONVERSION * 2, "two models called 'conv'"),
         ("baseline = 'conv.npz'" + CONVERSION, "refusing to write over"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_bad_suite_is_refused(project, text, message):
     outcome = project.run(text, "--update")

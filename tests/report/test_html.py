@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import ampc
+from ampc.report import conversion_view
 from ampc.report.html import training_page
 from models import samples
 from tests.helpers import parse
@@ -121,6 +122,13 @@ def test_ten_thousand_nodes(show, report_of):
     assert names(page)[0] == "n50"
     page.get_by_label("Filter").fill("n9876")
     assert names(page) == ["n9876"]
+
+
+def test_a_large_graph_is_traced_in_part(show, report_of, monkeypatch):
+    monkeypatch.setattr(conversion_view, "_MOST_TRACED", 3)
+    page = show(report_of(two_islands()))
+    assert "one main-graph result in 2" in page.locator("#errors .lead").inner_text()
+    assert [row[1] for row in rows(page, "nodes") if row[5]] == ["first", "shrink", "last"]
 
 
 def test_names_stay_text(show, report_of):

@@ -242,7 +242,7 @@ class Chart {
       });
     }
     if (layer.kind === "dots" || (layer.kind === "line" && isSparse)) {
-      const radius = isSparse || span < 200 ? 3 : span < 3000 ? 2 : 1.2;
+      const radius = layer.kind === "line" || span < 200 ? 3 : span < 3000 ? 2 : 1.2;
       this.paint(layer.color, 0.85, (pen) => {
         for (const index of indices) {
           pen.beginPath();
