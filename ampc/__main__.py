@@ -1,5 +1,3 @@
-import sys
+from ampc.cli import script
 
-from ampc.cli import main
-
-sys.exit(main())
+script()

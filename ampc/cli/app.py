@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
-import importlib.util
 import io
 import os
 import signal
@@ -12,7 +12,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -50,8 +50,7 @@ def _build() -> typer.Typer:
     )
     app.callback()(_root)
     for name in COMMANDS:
-        if importlib.util.find_spec(f"ampc.cli.{name.replace('-', '_')}"):  # TEMPORARY
-            app.command(name)(importlib.import_module(f"ampc.cli.{name.replace('-', '_')}").command)
+        app.command(name)(importlib.import_module(f"ampc.cli.{name.replace('-', '_')}").command)
     return app
 
 
@@ -97,6 +96,16 @@ def _fail(arguments: Sequence[str], message: str, status: int) -> int:
     if "--json" in arguments:
         print_json({"error": message})
     return status
+
+
+def script() -> NoReturn:
+    """The ``ampc`` program. Collecting and freeing a large graph takes a third of a conversion."""
+    if sys.argv[1:2] != ["convert"]:
+        sys.exit(main())
+    gc.disable()
+    status = main()
+    gc.freeze()  # so that the interpreter does not collect on its way out
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

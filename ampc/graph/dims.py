@@ -7,6 +7,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import onnx_ir as ir
 
@@ -21,10 +22,12 @@ _UNNAMED = frozenset({-1, "", "?", "-1", "None"})  # how exporters spell a size 
 
 def dims_of(value: ir.Value | None) -> Dims | None:
     """None if even the rank is unknown."""
-    if value is None or value.shape is None:
+    shape: Any = None if value is None else value.shape
+    if shape is None:
         return None
-    dims = [d if type(d) is int else d.value for d in value.shape.dims]  # type: ignore[union-attr]
-    return tuple([None if d in _UNNAMED else d for d in dims])
+    return tuple(
+        [None if (n := d if type(d) is int else d.value) in _UNNAMED else n for d in shape.dims]
+    )
 
 
 def static_dims(value: ir.Value | None) -> tuple[int, ...] | None:
@@ -99,6 +102,11 @@ def is_cap_of(dim: Dim, other: Dim) -> bool:
 
 
 def broadcast(shapes: Sequence[Dims]) -> Dims:
+    return _broadcast(tuple(shapes))
+
+
+@functools.lru_cache(maxsize=4096)
+def _broadcast(shapes: tuple[Dims, ...]) -> Dims:
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     return tuple(functools.reduce(_broadcast_pair, column) for column in zip(*padded, strict=True))

@@ -52,12 +52,13 @@ def set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
 def set_element_type(value: ir.Value, dtype: ir.DataType) -> None:
     """Type objects may be shared between values, so this makes a new one."""
 
-    def rebuilt(kind: Any) -> Any:
-        if isinstance(kind, ir.SequenceType | ir.OptionalType):
-            return type(kind)(rebuilt(kind.elem_type), denotation=kind.denotation)
-        return ir.TensorType(dtype, denotation=kind.denotation if kind else None)
+    value.type = _with_element(value.type, dtype)
 
-    value.type = rebuilt(value.type)
+
+def _with_element(kind: Any, dtype: ir.DataType) -> Any:
+    if type(kind) in (ir.SequenceType, ir.OptionalType):
+        return type(kind)(_with_element(kind.elem_type, dtype), denotation=kind.denotation)
+    return ir.TensorType(dtype, denotation=None if kind is None else kind.denotation)
 
 
 def value_like(value: ir.Value, name: str) -> ir.Value:

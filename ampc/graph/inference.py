@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import onnx_ir as ir
 
@@ -13,6 +13,7 @@ from ampc.graph.dims import Dim, Dims, common, dims_of, unknown_symbol
 from ampc.graph.node_inference import Inferred, infer_outputs
 from ampc.graph.query import attribute, element_type, name_of, op_name, operand, subgraphs
 from ampc.graph.schemas import signature_of
+from ampc.graph.tensors import FLOATS
 from ampc.graph.verify import InvalidGraph
 
 INFERRED_SHAPE = "ampc.inferred_shape"
@@ -42,7 +43,7 @@ def infer_model(model: ir.Model) -> None:
 
 
 def _element(kind: Any) -> ir.DataType | None:
-    return element_type(ir.Value(type=kind))
+    return None if type(kind) is ir.OpaqueType else cast(ir.DataType, kind.dtype)
 
 
 def _conflict(inferred: Dims | None, declared: Dims | None) -> bool:
@@ -99,7 +100,7 @@ class Inference:
                     b if a is None else a for a, b in zip(known, dims or known, strict=True)
                 )
             self._assign(value, (kind, dims))
-        if node.outputs and not node.domain and isinstance(node.outputs[0].type, ir.TensorType):
+        if node.outputs and not node.domain and element_type(node.outputs[0]) not in FLOATS:
             entries = symbolic.result_contents(node)
             if entries is not None or symbolic.CONTENTS in node.outputs[0].meta:
                 node.outputs[0].meta[symbolic.CONTENTS] = entries
@@ -116,7 +117,7 @@ class Inference:
         elif dims is None and self._depth and (value.is_graph_input() or value.is_graph_output()):
             declared = dims_of(value)  # ONNX Runtime needs the ranks that a body declares
             dims = None if declared is None else (None,) * len(declared)
-        if dims is None or not isinstance(value.type, ir.TensorType):
+        if dims is None or type(value.type) is not ir.TensorType:
             value.shape = None  # the tensors of a sequence may differ in shape
             return
         if dims not in self._shapes:

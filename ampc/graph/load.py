@@ -177,12 +177,14 @@ def _check_length(tensor: Any, length: int) -> None:
 
 def _adopt(model: ir.Model, weights: _Weights) -> ir.Model:
     def own(tensor: Any) -> Any:
-        if isinstance(tensor, ir.ExternalTensor):
+        is_inline = type(tensor) is ir.serde.TensorProtoTensor
+        if not is_inline and isinstance(tensor, ir.ExternalTensor):
             tensor = weights.tensor(tensor)
         try:
-            if tensor.size > SMALL and isinstance(tensor, ir.serde.TensorProtoTensor):
-                tensor.numpy()  # a short tensor is refused now, not halfway through saving
-            return detached(tensor)
+            copy = detached(tensor)
+            if is_inline and copy.size > SMALL:
+                copy.numpy()  # a short tensor is refused now, not halfway through saving
+            return copy
         except (ValueError, TypeError, AssertionError) as error:
             raise AmpcError(f"tensor {tensor.name!r} is damaged: {one_line(error)}") from None
 
@@ -192,7 +194,7 @@ def _adopt(model: ir.Model, weights: _Weights) -> ir.Model:
                 if value.const_value is not None:
                     value.const_value = own(value.const_value)
             for node in graph:
-                for name, attribute in list(node.attributes.items()):
+                for name, attribute in list(node.attributes.data.items()):
                     if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
                         node.attributes[name] = ir.AttrTensor(name, own(attribute.value))
     if weights.files:

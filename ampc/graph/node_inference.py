@@ -37,16 +37,17 @@ def infer_outputs(node: ir.Node, opsets: Mapping[str, int]) -> tuple[list[Inferr
         node.domain,
         node.op_type,
         opsets.get(node.domain),
-        tuple([_attribute_key(item) for item in node.attributes.values()]),
+        tuple([_attribute_key(item) for item in node.attributes.data.values()]),
         tuple([value and (type_name(value.type), dims_of(value)) for value in node.inputs]),
         tuple([None if array is None else array.tobytes() for array in data]),
         tuple([value.name == "" for value in node.outputs]),
     )
-    if key not in _cache:
+    found = _cache.get(key)
+    if found is None:
         if len(_cache) > _CACHE_LIMIT:
             _cache.clear()
-        _cache[key] = _infer(node, opsets, data)
-    return _cache[key]
+        found = _cache[key] = _infer(node, opsets, data)
+    return found
 
 
 def _attribute_key(item: ir.Attr) -> Hashable:

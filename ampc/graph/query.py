@@ -54,13 +54,18 @@ def produced_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
 
 def element_type(value: ir.Value | None) -> ir.DataType | None:
     """The type of a tensor, or of the tensors in a sequence or an optional."""
-    if value is None or value.type is None or isinstance(value.type, ir.OpaqueType):
-        return None
-    return value.type.dtype
+    kind = None if value is None else value.type
+    # Types and tensors in onnx-ir are protocols, for which isinstance is very slow.
+    return None if kind is None or type(kind) is ir.OpaqueType else kind.dtype
+
+
+def may_have_subgraphs(node: Any) -> bool:
+    """For a node or its proto."""
+    return node.op_type in _CONTROL_FLOW or node.domain not in ("", "ai.onnx")
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    if not node.domain and node.op_type not in _CONTROL_FLOW:
+    if not may_have_subgraphs(node):
         return []
     found = []
     for item in node.attributes.values():
@@ -74,7 +79,7 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
     """A graph and all graphs nested in it, outermost first."""
     yield graph
-    for node in graph:
+    for node in filter(may_have_subgraphs, graph):
         for nested in subgraphs(node):
             yield from graphs(nested)
 
@@ -84,8 +89,9 @@ def nodes(graph: ir.Graph) -> list[ir.Node]:
     found = []
     for node in graph:
         found.append(node)
-        for nested in subgraphs(node):
-            found += nodes(nested)
+        if may_have_subgraphs(node):
+            for nested in subgraphs(node):
+                found += nodes(nested)
     return found
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,6 +21,7 @@ from ampc.support.files import PathLike, writing
 _EMBEDDED_LIMIT = 2**31 - 2**27  # protobuf's limit, less room for the graph itself
 _ALIGNMENT = 4096
 
+Typed = tuple[ir.Value, Any, ir.Shape | None]
 Filler = Callable[[onnx.TensorProto, Any, bool], None]
 """Given an initializer without data, its tensor, and whether it is in the main graph."""
 
@@ -31,7 +33,7 @@ def stored_bytes(model: ir.Model) -> int:
         constants = (node.outputs[0] for node in graph if node.op_type == "Constant")
         for value in (*graph.initializers.values(), *constants):
             tensor = value.const_value
-            if isinstance(tensor, SparseTensor):
+            if type(tensor) is SparseTensor:
                 total += tensor.values.nbytes + tensor.indices.nbytes
             elif tensor is not None and tensor.dtype != ir.DataType.STRING:
                 total += tensor.nbytes
@@ -57,9 +59,12 @@ def serialize(model: ir.Model, fill: Filler) -> onnx.ModelProto:
         for value in graph.initializers.values()
         if (tensor := value.const_value) is not None
         and tensor.dtype != ir.DataType.STRING
-        and (tensor.size > SMALL or isinstance(tensor, SparseTensor))
+        and (tensor.size > SMALL or type(tensor) is SparseTensor)
     }
+    plain = [_plain_values(graph) for graph in all_graphs]
     try:
+        for value, _, _ in itertools.chain(*plain):
+            value.type = value.shape = None
         for value, tensor in held.items():
             header = onnx.TensorProto(data_type=tensor.dtype, dims=tensor.shape.numpy())
             if tensor.doc_string:
@@ -70,12 +75,16 @@ def serialize(model: ir.Model, fill: Filler) -> onnx.ModelProto:
     finally:
         for value, tensor in held.items():
             value.const_value = tensor
-    for graph, (target, depth) in zip(all_graphs, proto_graphs(proto.graph), strict=True):
+        for value, kind, shape in itertools.chain(*plain):
+            value.type, value.shape = kind, shape
+    targets = proto_graphs(proto.graph) if len(all_graphs) > 1 else [(proto.graph, 0)]
+    for graph, typed, (target, depth) in zip(all_graphs, plain, targets, strict=True):
         restore_maps(target)
+        target.MergeFromString(_value_infos(typed))
         sparse = set()
-        for initializer in target.initializer:
+        for initializer in target.initializer if held else ():
             found = held.get(graph.initializers[initializer.name])
-            if isinstance(found, SparseTensor):
+            if type(found) is SparseTensor:
                 target.sparse_initializer.append(sparse_proto(found, initializer.name))
                 sparse.add(initializer.name)
             elif found is not None:
@@ -84,6 +93,34 @@ def serialize(model: ir.Model, fill: Filler) -> onnx.ModelProto:
             _drop(target.initializer, sparse)
             _drop(target.value_info, sparse)
     return proto
+
+
+def _plain_values(graph: ir.Graph) -> list[Typed]:
+    """The inner tensors that have nothing to save but a type and a shape, which mostly repeat."""
+    inner = [*graph.initializers.values(), *(value for node in graph for value in node.outputs)]
+    return [
+        (value, value.type, value.shape)
+        for value in inner
+        if type(value.type) is ir.TensorType
+        and not (value.is_graph_output() or value.is_graph_input())
+        and not (value.doc_string or value.metadata_props)
+    ]
+
+
+def _value_infos(typed: list[Typed]) -> bytes:
+    """Encodes each distinct type once, where onnx-ir would build a message for every value."""
+    encoded: dict[Hashable, bytes] = {}
+    fields = []
+    for value, kind, shape in typed:
+        if value.name and not value.is_initializer():  # which states its own type
+            key = (kind.dtype, id(shape))
+            if key not in encoded:
+                info = ir.serde.serialize_value(ir.Value(name="", type=kind, shape=shape))
+                encoded[key] = onnx.ValueInfoProto(type=info.type).SerializeToString()
+            name = value.name.encode()
+            body = wire.field_header(wire.VALUE_NAME, len(name)) + name + encoded[key]
+            fields.append(wire.field_header(wire.GRAPH_VALUE_INFO, len(body)) + body)
+    return b"".join(fields)
 
 
 def output_files(model: ir.Model, path: PathLike) -> list[Path]:

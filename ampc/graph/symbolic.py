@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ampc.graph.dims import Dim, Dims, broadcast, capped, dims_of, product, quotient
-from ampc.graph.query import attribute, operand
+from ampc.graph.query import attribute, element_type, operand
 from ampc.graph.tensors import BOOL, INT64
 
 CONTENTS = "ampc.contents"
@@ -50,7 +50,7 @@ def known_ints(value: ir.Value | None) -> list[int] | None:
 def result_contents(node: ir.Node) -> Dims | None:
     """The entries of a standard op's first result, once its type and shape are inferred."""
     output, dims = node.outputs[0], dims_of(node.outputs[0])
-    if dims is None or len(dims) > 1 or not node.inputs or output.dtype not in _TRACKED:
+    if dims is None or len(dims) > 1 or not node.inputs or element_type(output) not in _TRACKED:
         return None
     op = node.op_type
     if op in ("Shape", "Size"):

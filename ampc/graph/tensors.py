@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 import threading
 import weakref
@@ -40,6 +42,7 @@ def _limits(dtype: ir.DataType) -> Any:
     return ml_dtypes.finfo(dtype.numpy())  # type: ignore[no-untyped-call]
 
 
+@functools.cache
 def largest(dtype: ir.DataType) -> float:
     return float(_limits(dtype).max)
 
@@ -48,6 +51,7 @@ def step_at_one(dtype: ir.DataType) -> float:
     return float(_limits(dtype).eps)
 
 
+@functools.cache
 def smallest_normal(dtype: ir.DataType) -> float:
     return float(_limits(dtype).smallest_normal)
 
@@ -83,9 +87,9 @@ def finite_bounds(value: ir.Value) -> tuple[float, float]:
     assert tensor is not None
     known = value.meta.get(_BOUNDS)
     if known is None or known[0] is not tensor:
-        array = tensor.values if isinstance(tensor, SparseTensor) else tensor.numpy()
+        array = tensor.values if type(tensor) is SparseTensor else tensor.numpy()
         bounds = (float(array.min(initial=0)), float(array.max(initial=0)))
-        if not np.isfinite(bounds).all():
+        if not math.isfinite(bounds[0] - bounds[1]):
             array = array[np.isfinite(array)]
             bounds = (float(array.min(initial=0)), float(array.max(initial=0)))
         known = value.meta[_BOUNDS] = (tensor, bounds)
@@ -98,19 +102,30 @@ def finite_peak(value: ir.Value) -> float:
 
 
 class DerivedTensor(ir.LazyTensor):
-    """A tensor that stands for ``like``, with its name and notes, and is computed on each use."""
+    """A tensor that stands for ``like``, with its name and notes, and is read on each use."""
+
+    __slots__ = ("_read", "size")
 
     def __init__(
-        self, compute: Callable[[], Any], like: Any, dtype: ir.DataType | None = None
+        self, read: Callable[[], Array], like: Any, dtype: ir.DataType | None = None
     ) -> None:
+        shape = like.shape
         super().__init__(
-            compute,
+            lambda: ir.Tensor(read()),
             dtype=dtype or like.dtype,
-            shape=like.shape,
+            shape=shape,
             name=like.name,
             doc_string=like.doc_string or None,
-            metadata_props=dict(like.metadata_props),
+            metadata_props=dict(like.metadata_props) or None,
         )
+        self._read = read
+        self.size = math.prod(shape.dims)  # type: ignore[misc]
+
+    def numpy(self) -> Array:
+        return self._read()
+
+    def tobytes(self) -> bytes:
+        return self._read().tobytes() if self.dtype.bitwidth >= 8 else super().tobytes()
 
 
 class SparseTensor(ir.LazyTensor):
@@ -132,28 +147,22 @@ class SparseTensor(ir.LazyTensor):
 
 def retyped(tensor: Any, dtype: ir.DataType) -> Any:
     """``tensor`` in another float type."""
-    if isinstance(tensor, SparseTensor):
+    if type(tensor) is SparseTensor:
         values = convert_array(tensor.values, dtype)
         return SparseTensor(values, tensor.indices, list(tensor.shape.numpy()), tensor.name)
-    result = DerivedTensor(lambda: ir.Tensor(convert_array(tensor.numpy(), dtype)), tensor, dtype)
-    result.cache = tensor.size <= SMALL
-    return result
+    return DerivedTensor(lambda: convert_array(tensor.numpy(), dtype), tensor, dtype)
 
 
 def detached(tensor: Any) -> Any:
     """The same data under a name of its own, so that renaming it leaves the original alone."""
-    if isinstance(tensor, SparseTensor):
-        return retyped(tensor, tensor.dtype)
-    if tensor.dtype == ir.DataType.STRING:
+    dtype = tensor.dtype
+    if type(tensor) is SparseTensor:
+        return retyped(tensor, dtype)
+    if dtype == ir.DataType.STRING:
         return ir.StringTensor(tensor.string_data(), shape=tensor.shape, name=tensor.name)
-    if tensor.size > SMALL or tensor.dtype.bitwidth < 8:
-        return DerivedTensor(lambda: tensor, tensor)
-    return ir.Tensor(
-        tensor.numpy(),
-        name=tensor.name,
-        doc_string=tensor.doc_string or None,
-        metadata_props=dict(tensor.metadata_props),
-    )
+    copy = DerivedTensor(lambda: tensor.numpy() if held is None else held, tensor, dtype)
+    held = tensor.numpy() if copy.size <= SMALL else None
+    return copy
 
 
 class WeightFile:
@@ -185,11 +194,11 @@ class WeightFile:
     def tensor(self, offset: int, like: Any) -> Any:
         dtype, dims, length = like.dtype, like.shape.numpy(), like.nbytes
 
-        def load() -> Any:
+        def load() -> Array:
             raw = self.read(offset, length)
             if dtype.bitwidth >= 8:
-                return ir.Tensor(raw.view(dtype.numpy()).reshape(dims))
+                return raw.view(dtype.numpy()).reshape(dims)
             packed = onnx.TensorProto(data_type=dtype, dims=dims, raw_data=raw.tobytes())
-            return ir.serde.TensorProtoTensor(packed)
+            return ir.serde.TensorProtoTensor(packed).numpy()
 
         return DerivedTensor(load, like)

@@ -6,6 +6,7 @@ they are stepped over when reading and appended when writing.
 
 from __future__ import annotations
 
+import functools
 import mmap
 from collections.abc import Iterator
 
@@ -13,6 +14,8 @@ import onnx
 
 MODEL_GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER
 GRAPH_INITIALIZER = onnx.GraphProto.INITIALIZER_FIELD_NUMBER
+GRAPH_VALUE_INFO = onnx.GraphProto.VALUE_INFO_FIELD_NUMBER
+VALUE_NAME = onnx.ValueInfoProto.NAME_FIELD_NUMBER
 TENSOR_RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
@@ -21,6 +24,7 @@ _WORTH_SKIPPING = 16 * 1024
 Extent = tuple[int, int]
 
 
+@functools.lru_cache(maxsize=1024)
 def field_header(number: int, length: int) -> bytes:
     """What precedes ``length`` bytes of a nested message or a bytes field."""
     return _encode(number << 3 | _BYTES) + _encode(length)
@@ -76,6 +80,8 @@ def _fields(data: mmap.mmap, position: int, limit: int) -> Iterator[tuple[int, i
 
 
 def _decode(data: mmap.mmap, position: int) -> tuple[int, int]:
+    if data[position] < 0x80:
+        return data[position], position + 1
     number = 0
     for shift in range(0, 70, 7):
         byte = data[position]

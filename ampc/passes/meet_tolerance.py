@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -20,7 +21,7 @@ from ampc.support.settings import tolerance_for
 # A plan that uses up its tolerance on these inputs would exceed it on the next. Shares of it:
 _AIM = 0.7
 _TOO_CLOSE = 0.8
-_WORK_FOR_A_MARGIN = 0.05  # the share of 16-bit work that a mere margin may cost
+_WORK_FOR_A_MARGIN = 0.1  # the share of 16-bit work that a mere margin may cost
 _ROUNDS_ON_FEW_BATCHES = 3
 
 
@@ -82,6 +83,8 @@ class _Searcher:
         trial = copy_model(self.context.model)
         apply_plan(plan.for_copy(trial))
         errors = self.baseline.errors(trial, batches)
+        del trial
+        gc.collect(1)  # graphs are cyclic, and the collector is paused while passes run
         self.runs += 1
         if self.runs > 1 or _worst(errors) > self.limit:
             count = sum(decision.low for decision in plan.decisions)
@@ -104,7 +107,7 @@ class _Searcher:
         if not units or floor > self.limit:
             return None
         aim = floor + _AIM * (self.limit - floor)
-        kept = blame(units, lambda sites: error_keeping(sites) <= aim)
+        kept = blame(units, error_keeping, floor, aim)
         if not kept:
             return None
         repaired = plan.keeping(kept, self.blamed)

@@ -11,6 +11,7 @@ from ampc.precision.rules.base import is_light
 from ampc.precision.sites import Site
 
 _TRIALS_PER_HALVING = 4
+_FOR_PRODUCTS = 0.85  # of the error allowed, so that the nodes between them can be lowered too
 
 Unit = list[Site]
 """Sites that can only change together."""
@@ -29,24 +30,29 @@ def suspects(found: Classification, plan: Plan) -> list[Unit]:
     ]
 
 
-def blame(units: Sequence[Unit], passes_keeping: Callable[[set[Site]], bool]) -> set[Site]:
-    """Sites whose return to fp32 passes, given that returning all of ``units`` does.
+def blame(
+    units: Sequence[Unit], error_keeping: Callable[[set[Site]], float], floor: float, aim: float
+) -> set[Site]:
+    """Sites whose return to fp32 leaves an error within ``aim``. Returning all leaves ``floor``.
 
-    Starting from all in fp32, stretches of the graph are lowered while the test still passes, and
+    Starting from all in fp32, stretches of the graph are lowered while the error allows, and
     halved where it does not. Matrix products go first, since they gain most. Every state that is
     kept has passed, so running out of trials only leaves more in fp32.
     """
     kept = {site for unit in units for site in unit}
     heavy = [unit for unit in units if not all(map(is_light, unit))]
     light = [unit for unit in units if all(map(is_light, unit))]
-    for members in filter(None, (heavy, light)):
+    heavy_aim = floor + _FOR_PRODUCTS * (aim - floor) if light else aim
+    for members, allowed in ((heavy, heavy_aim), (light, aim)):
+        if not members:
+            continue
         trials = _TRIALS_PER_HALVING * math.ceil(math.log2(len(members))) + 2
         stretches = [(-len(members), 0, len(members))]  # the longest first
         while stretches and trials:
             _, start, end = heapq.heappop(stretches)
             without = kept.difference(*members[start:end])
             trials -= 1
-            if passes_keeping(without):
+            if error_keeping(without) <= allowed:
                 kept = without
             elif end - start > 1:
                 middle = (start + end) // 2

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 import onnx_ir as ir
 
 from ampc.graph import ops
-from ampc.graph.dims import Dims, dims_of
-from ampc.graph.query import operand, operands
+from ampc.graph.dims import dims_of
+from ampc.graph.query import operand, operands, subgraphs
 from ampc.graph.tensors import is_readable
 from ampc.precision.cut import End, Term, When
 from ampc.precision.sites import Layout, Site
@@ -28,9 +28,8 @@ _UNKNOWN = 2**16
 def cost_terms(layout: Layout, level: str, variable: Callable[[Site], int]) -> Iterator[Term]:
     folded: set[ir.Value] = set()  # the runtime computes these once, when it loads the model
     for site in layout.sites:
-        sources = operands(site.node)
-        is_plain = bool(sources) and len(layout.of_node[site.node]) == 1 and not site.carried
-        if is_plain and all(is_readable(value) or value in folded for value in sources):
+        varying = [v for v in operands(site.node) if v not in folded and not is_readable(v)]
+        if not varying and site.node.inputs and not subgraphs(site.node):
             folded.update(site.writes)
         elif traffic := _traffic(site):
             yield Term(When.ANY_FP32, (variable(site),), _SAVED * traffic)
@@ -68,13 +67,11 @@ def _traffic(site: Site) -> int:
 
 def elements(value: ir.Value | None) -> int:
     """An estimate, where sizes are dynamic."""
-    return _elements(dims_of(value))
+    return _UNKNOWN if value is None or value.shape is None else _elements(value.shape.dims)
 
 
 @functools.lru_cache(maxsize=4096)
-def _elements(dims: Dims | None) -> int:
-    if dims is None:
-        return _UNKNOWN
+def _elements(dims: tuple[object, ...]) -> int:
     factors = [factor for dim in dims for factor in str(dim).split("*")]
     return math.prod(int(factor) if factor.isdecimal() else _SYMBOL for factor in factors)
 
@@ -87,5 +84,5 @@ def work(node: ir.Node) -> float:
         sliding = elements(first) if node.op_type == "ConvTranspose" else results
         return sliding * elements(second) / max(dims[0], 1)
     if node.op_type in ("MatMul", "FusedMatMul") and (dims := dims_of(first)):
-        return results * elements(ir.Value(shape=ir.Shape(dims[-1:])))
+        return results * _elements(dims[-1:])
     return math.sqrt(results * elements(first) * elements(second))

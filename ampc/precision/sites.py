@@ -7,16 +7,16 @@ such as Resize's scales, stay fp32.
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from ampc.graph import marks, ops
 from ampc.graph.control_flow import Read, Tie, ties
-from ampc.graph.query import element_type, is_float_cast, op_name, subgraphs
+from ampc.graph.query import element_type, is_float_cast, op_name, operands, results, subgraphs
 from ampc.graph.schemas import Signature, signature, signature_of, type_name
 from ampc.graph.tensors import FLOAT, dtype_name, is_readable
 from ampc.precision.op_lists import LOW_OPS
@@ -61,6 +61,7 @@ class Layout:
     """Inputs and outputs that the user wants in 16 bits."""
     sites: list[Site] = field(default_factory=list)
     of_node: dict[ir.Node, list[Site]] = field(default_factory=dict)
+    of_op: dict[str, list[Site]] = field(default_factory=dict)
     writer: dict[ir.Value, Site] = field(default_factory=dict)
     readers: dict[ir.Value, list[Site]] = field(default_factory=dict)
     """The sites that have the value among their ``inputs``."""
@@ -74,13 +75,13 @@ class Layout:
         return value.is_graph_input() and value.name in self.low_io
 
     def with_op(self, *names: str) -> Iterator[Site]:
-        wanted = set(names)
-        return (site for site in self.sites if site.op in wanted)
+        found = (site for name in names for site in self.of_op.get(name, ()))
+        return iter(sorted(found, key=lambda site: site.index))
 
     def sequence_ties(self) -> Iterator[tuple[list[Site], bool]]:
         """A sequence cannot be cast: the sites that share one, and whether it must stay fp32."""
         for value in {**self.reads, **self.writer}:
-            if not isinstance(value.type, ir.TensorType):
+            if type(value.type) is not ir.TensorType:
                 ends = [self.writer.get(value), *(end for _, end in self.reads.get(value, ()))]
                 sites = [end for end in ends if isinstance(end, Site)]
                 yield sites, len(sites) < len(ends)
@@ -103,10 +104,22 @@ def _is_fp32(value: ir.Value | None) -> bool:
     return element_type(value) == FLOAT
 
 
+class _Form(NamedTuple):
+    """What nodes of one op and one set of types have in common, by position."""
+
+    is_site: bool
+    floats: tuple[int, ...] = ()
+    follows: tuple[int, ...] = ()
+    kept: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()
+    obstacle: tuple[str, str] | None = None
+
+
 class _Finder:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.opsets = layout.model.opset_imports
+        self._forms: dict[Hashable, _Form] = {}
         cast = signature("", "Cast", self.opsets[""])
         self.can_cast = cast is not None and cast.allows("T2", self._lowered(ir.TensorType(FLOAT)))
 
@@ -122,7 +135,8 @@ class _Finder:
 
     def _add(self, site: Site) -> None:
         layout = self.layout
-        site.key = next((v.name for v in (*site.writes, *site.node.outputs) if v.name), "")
+        site.key = (site.writes or results(site.node) or site.node.outputs)[0].name or ""
+        layout.of_op.setdefault(site.op, []).append(site)
         layout.sites.append(site)
         layout.of_node.setdefault(site.node, []).append(site)
         for value in site.writes:
@@ -141,45 +155,48 @@ class _Finder:
         return "kernel", f"target {self.layout.target.name} has no {name} {op} at opset {opset}"
 
     def _plain(self, node: ir.Node, op: str) -> None:
-        read = [(i, v) for i, v in enumerate(node.inputs) if v is not None and _is_fp32(v)]
-        written = [(i, v) for i, v in enumerate(node.outputs) if v.name and _is_fp32(v)]
-        if not read and not written:
-            return
+        inputs, outputs = node.inputs, node.outputs
+        kinds = tuple([v and (type_name(v.type) or v.type is None) for v in inputs])
+        kinds += tuple([(type_name(v.type) or v.type is None) if v.name else None for v in outputs])
+        quirk = self.layout.target.quirk(node, self.layout.dtype)
+        key = (op, len(inputs), kinds, quirk)
+        form = self._forms.get(key) or self._forms.setdefault(key, self._form(node, op, quirk))
+        kept, follows = form.kept, form.follows
+        if op == "Cast" and not is_readable(operands(node)[0]):  # takes whichever type it is given
+            kept = follows = ()
+        for index in kept:
+            self._keep(Read(node, index))
+        if form.is_site:
+            reads = tuple([Read(node, index) for index in follows])
+            writes = tuple([outputs[index] for index in form.writes])
+            floats = tuple([value for index in form.floats if (value := inputs[index])])
+            self._add(Site(len(self.layout.sites), node, op, reads, writes, floats, form.obstacle))
+
+    def _form(self, node: ir.Node, op: str, quirk: str | None) -> _Form:
+        floats = tuple(index for index, value in enumerate(node.inputs) if _is_fp32(value))
+        writes = tuple(i for i, value in enumerate(node.outputs) if value.name and _is_fp32(value))
         found = signature_of(node, self.opsets)
-        lowered: Collection[str] = ()
-        obstacle = None
+        if not floats and not writes:
+            return _Form(is_site=False)
         if found is None:
             obstacle = ("unknown", f"{op} is not an op that ampc knows")
-        elif op in _NEVER_LOWERED:
-            obstacle = ("kernel", _NEVER_LOWERED[op])
-        elif is_float_cast(node) and written:
+        elif op in _NEVER_LOWERED or quirk:
+            obstacle = ("kernel", quirk or _NEVER_LOWERED[op])
+        elif is_float_cast(node) and writes:
             obstacle = ("cast", "the model's own Cast keeps its type")
-        elif any(
-            v is not None and v.name and v.type is None for v in (*node.inputs, *node.outputs)
-        ):
+        elif any(value.type is None for value in (*operands(node), *results(node))):
             obstacle = ("unknown", "the type of an operand cannot be inferred")
-        elif quirk := self.layout.target.quirk(node, self.layout.dtype):
-            obstacle = ("kernel", quirk)
         else:
             inputs = self._operands(node.inputs, found.input_variable)
             outputs = self._operands(node.outputs, found.output_variable)
             main_is_fp32, lowered = _lowering(self.layout.target, op, found, inputs, outputs)
-            if main_is_fp32 and not (lowered and self.can_cast):
-                obstacle = self._no_kernel(op)
-        inputs_in = tuple(value for _, value in read)
-        if op == "Cast":  # takes whichever type a computed value has
-            read = [(i, value) for i, value in read if is_readable(value)]
-        if obstacle is None and found is not None:
-            written = [(i, v) for i, v in written if found.output_variable(i) in lowered]
-            for index, _ in read:
-                if found.input_variable(index) not in lowered:
-                    self._keep(Read(node, index))
-            read = [(i, v) for i, v in read if found.input_variable(i) in lowered]
-            if not lowered:
-                return
-        reads = tuple(Read(node, index) for index, _ in read)
-        writes = tuple(value for _, value in written)
-        self._add(Site(len(self.layout.sites), node, op, reads, writes, inputs_in, obstacle))
+            if not main_is_fp32 or (lowered and self.can_cast):
+                follows = tuple(index for index in floats if found.input_variable(index) in lowered)
+                kept = tuple(index for index in floats if index not in follows)
+                writes = tuple(i for i in writes if found.output_variable(i) in lowered)
+                return _Form(main_is_fp32, floats, follows, kept, writes)
+            obstacle = self._no_kernel(op)
+        return _Form(True, floats, floats, (), writes, obstacle)
 
     def _operands(
         self, values: Sequence[ir.Value | None], variable_of: Callable[[int], str]
@@ -227,7 +244,6 @@ class _Finder:
                 self._keep(read)
 
 
-@functools.lru_cache(maxsize=4096)
 def _lowering(
     target: Target, op: str, found: Signature, inputs: Operands, outputs: Operands
 ) -> tuple[bool, frozenset[str]]:

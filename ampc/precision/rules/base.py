@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from ampc.graph import marks
-from ampc.graph.query import operands
+from ampc.graph.query import nodes, operands
 from ampc.graph.tensors import largest, scalar_constant
 from ampc.precision.op_lists import LOW_OPS
 from ampc.precision.ranges import Ranges
@@ -25,7 +26,11 @@ class Scene:
     layout: Layout
     ranges: Ranges | None
 
-    @property
+    @functools.cached_property
+    def nodes(self) -> list[ir.Node]:
+        return nodes(self.layout.model.graph)
+
+    @functools.cached_property
     def limit(self) -> float:
         return largest(self.layout.dtype)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ampc.graph import marks, ops
-from ampc.graph.query import attribute, element_type, nodes, op_name, operand, operands, produced_by
+from ampc.graph.query import attribute, element_type, op_name, operand, operands, produced_by
 from ampc.graph.tensors import FLOAT, FLOATS, is_readable, scalar_constant
 from ampc.precision.rules.base import Findings, Scene, because, is_light, rule
 from ampc.precision.sites import Site
@@ -42,7 +42,8 @@ def decides_a_shape(scene: Scene) -> Findings:
     """Everything behind a rounded size: one flipped rounding changes the shape of the result."""
     pending = [
         value
-        for node in nodes(scene.layout.model.graph)
+        for node in scene.nodes
+        if node.op_type in _SIZE_OPERANDS
         for value in _present(node, _SIZE_OPERANDS.get(op_name(node), ()))
     ]
     rounded, seen = [], set()
@@ -61,7 +62,7 @@ def decides_a_shape(scene: Scene) -> Findings:
 def feeds_a_choice(scene: Scene) -> Findings:
     """What lies between the last matrix product and a rounding, an index or a threshold."""
     kept: set[Site] = set()
-    for node in nodes(scene.layout.model.graph):
+    for node in (n for n in scene.nodes if n.op_type in _EXACT_OPERANDS or n.op_type == "Cast"):
         op = op_name(node)
         exact = _present(node, (0,) if _truncates(node) else _EXACT_OPERANDS.get(op, ()))
         is_sign_test = op in _COMPARISONS and any(scalar_constant(value) == 0 for value in exact)
@@ -80,6 +81,8 @@ def counts_and_positions(scene: Scene) -> Findings:
     """Whole numbers are exact only to 2048 in fp16 and 256 in bf16, and angles need their units."""
     counts: set[ir.Value] = set()
     for site in scene.layout.sites:
+        if site.op not in ("Cast", "Range", "CumSum") and counts.isdisjoint(site.inputs):
+            continue
         variable = [value for value in site.inputs if not is_readable(value)]
         is_converted = site.op == "Cast" and element_type(site.node.inputs[0]) in _WIDE_INTEGERS
         is_derived = bool(variable) and counts.issuperset(variable)

@@ -65,9 +65,8 @@ def _constants(scene: Scene) -> Iterator[tuple[ir.Value, float, str, list[Site]]
         if (fill := attribute(site.node, "value")) is not None:
             stored.append((site.writes[0], ir.Value(const_value=fill)))
     for value, data in stored:
-        readers = [
-            s for s in layout.readers.get(value, ()) if not s.node.meta.get(marks.FILLS_MASK)
-        ]
+        readers = layout.readers.get(value, [])
+        readers = [s for s in readers if s.op != "Where" or not s.node.meta.get(marks.FILLS_MASK)]
         peak = finite_peak(data)
         if peak > scene.limit:
             yield value, peak, f"{value.name!r} holds {peak:.3g}, beyond the type's range", readers
