@@ -15,6 +15,7 @@ from typing import Any
 from rich import progress
 
 from ampc.api.trainer import Trainer, export_dtype
+from ampc.cli.app import BAD_INPUT, INTERNAL_ERROR, INTERRUPTED
 from ampc.cli.common import print_json
 from ampc.graph.load import SOURCES
 from ampc.report.terminal import console, say, show_warnings
@@ -98,13 +99,13 @@ def train(
 
 def explain_failure(error: BaseException) -> int:
     """What one rank prints before it ends the job, and the job's exit status."""
-    if isinstance(error, AmpcError):
+    if isinstance(error, AmpcError | OSError):
         say(f"error: {error}", "red", stderr=True)
-        return 2
+        return BAD_INPUT
     if isinstance(error, KeyboardInterrupt):
-        return 130
+        return INTERRUPTED
     traceback.print_exception(error)
-    return 1
+    return INTERNAL_ERROR
 
 
 def _status(loop: Loop) -> int:

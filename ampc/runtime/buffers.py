@@ -12,6 +12,7 @@ import onnxruntime as ort
 
 from ampc.graph.query import name_of
 from ampc.graph.tensors import FLOAT, LOW, Array, convert_array
+from ampc.runtime.cpu_pooling import speed_up_pools
 from ampc.runtime.emulate import emulated, holds_low, seed_random_ops
 from ampc.runtime.place import Place
 from ampc.runtime.session import open_session, runtime_errors
@@ -68,6 +69,8 @@ class Program:
         self.input_names = frozenset(map(name_of, self.inputs))
         seed_random_ops(model, seed)
         emulates = place.device == "cpu" and holds_low(model)
+        if place.device == "cpu" and not emulates:
+            speed_up_pools(model)
         self._widened = {v.name for v in self.inputs if emulates and v.dtype in LOW}
         self._session = open_session(
             emulated(model) if emulates else model,

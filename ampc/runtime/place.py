@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 from dataclasses import dataclass
@@ -36,5 +37,6 @@ class Place:
 
 def _gpu_count() -> int:
     count = ctypes.c_int(0)
-    ctypes.CDLL(DRIVER).cuDeviceGetCount(ctypes.byref(count))
+    with contextlib.suppress(AttributeError):  # a stand-in for the driver may lack the call
+        ctypes.CDLL(DRIVER).cuDeviceGetCount(ctypes.byref(count))
     return max(count.value, 1)

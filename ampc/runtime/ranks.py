@@ -126,6 +126,7 @@ class Ranks:
             status = explain(error)
             sys.stderr.flush()
             self.comm.Abort(status)
+            os._exit(status)  # Abort may return before the launcher has ended this process
 
 
 def _messages(array: Array) -> Iterator[Array]:

@@ -109,7 +109,9 @@ def test_the_command_shards_batches(cli, job, tmp_path):
 def test_a_rank_that_fails_ends_the_job(job):
     run = on_two_ranks("-c", FAILING_ON_RANK_1, *job)
     assert run.returncode != 0
-    assert "the disk is gone" in run.stderr
+    assert [line for line in run.stderr.splitlines() if "error:" in line] == [
+        "error: the disk is gone"
+    ]
 
 
 def test_mpi4py_is_needed_under_mpiexec_and_only_there(cli, job, monkeypatch):
