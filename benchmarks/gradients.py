@@ -63,9 +63,7 @@ def dot(left: Arrays, right: Arrays) -> float:
 def compare(got: Arrays, expected: Arrays) -> tuple[float, float]:
     """Relative L2 error and cosine, over all parameters together."""
     if got.keys() != expected.keys():
-        say(
-            f"  the trained parameters differ from PyTorch's: {sorted(got.keys() ^ expected.keys())}"
-        )
+        say(f"  trained on one side only: {sorted(got.keys() ^ expected.keys())}")
         return FAILED, FAILED
     apart = {name: got[name] - expected[name] for name in expected}
     length = math.sqrt(dot(expected, expected))

@@ -11,7 +11,7 @@ from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.dims import Dim, dims_of, is_cap_of, product
 from ampc.graph.symbolic import contents, known_ints
-from ampc.graph.tensors import INT64
+from ampc.graph.tensors import INT64, SMALL
 from ampc.support.errors import AmpcError
 
 Size = int | Tensor
@@ -146,6 +146,8 @@ def zeros_like(x: Tensor) -> Tensor:
 
 def positions(b: Builder, length: Size) -> Tensor:
     """0, 1, ... up to ``length``."""
+    if isinstance(length, int) and length <= SMALL:
+        return b.constant(np.arange(length), INT64)
     limit = b.constant(length, INT64) if isinstance(length, int) else b.Squeeze(length, [0])
     return b.Range(0, limit, 1)
 

@@ -222,6 +222,22 @@ def _bias_gradient(b: Builder, node: ir.Node) -> Tensor | None:
     return b.Reshape(b.Gemm(ones, rows), [-1])
 
 
+@_rewrites("Add")
+def _scatter_into_sum(b: Builder, node: ir.Node) -> Tensor | None:
+    """A tied embedding's rows can be added straight to its other gradient, with no blank table."""
+    for scattered, other in (operands(node), operands(node)[::-1]):
+        scatter = _source(scattered, "ScatterElements")
+        if scatter is None or attribute(scatter, "reduction") != "add":
+            continue
+        blank = _source(scatter.inputs[0], "ConstantOfShape")
+        fill = None if blank is None else attribute(blank, "value")
+        is_blank = fill is not None and not fill.numpy().any() and _has_one_reader(scattered)
+        if is_blank and _keeps_shape(node, other) and _keeps_shape(node, scattered):
+            b.notes.update({**scatter.meta, marks.ORIGINS: marks.lineage(scatter)})
+            return _like(b, scatter, other, *scatter.inputs[1:])
+    return None
+
+
 @_rewrites("Add", "Sub", "Mul", "Div", "Neg")
 def _late_expand(b: Builder, node: ir.Node) -> Tensor | None:
     """Arithmetic broadcasts by itself, and is cheaper before an Expand than after it."""

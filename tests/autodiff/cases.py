@@ -137,6 +137,7 @@ INDEXING = [
     *(case(f"y = Gather<axis={axis}>(x, i)", x=(3, 3, 3), i=REPEATS) for axis in (0, 1, -1)),
     *(case("y = Gather<axis=1>(x, i)", x=(2, 4), i=i) for i in ([1], [-2], [2, 0], [3, -1], A(2))),
     case("i = Constant<value=int64{1}>() y = Gather<axis=1>(x, i)", x=(2, 4, 2)),
+    case("e = Gather(w, i) t = Transpose(w) y = MatMul(e, t)", w=(3, 2), i=REPEATS),
     case("y = Gather(x, i)", x=(3, 2), i=REPEATS.astype(np.int32)),
     *(case(f"y = GatherElements<axis={axis}>(x, i)", x=(3, 3), i=REPEATS) for axis in (0, -1)),
     case("y = GatherElements<axis=1>(x, i)", x=(2, 3), i=A([[2], [0]])),

@@ -211,3 +211,10 @@ def test_unnamed_sizes_are_not_taken_to_be_equal(unnamed):
     feeds = item.feeds() | {"w_y": np.ones((2, 3), np.float32)}
     got = run(with_gradients(proto, ["x1"]), feeds)
     np.testing.assert_array_equal(got["d_x1"], [[2, 2, 2]])
+
+
+def test_a_tied_embedding_needs_no_blank_table():
+    item = case("e = Gather(w, i) t = Transpose(w) y = MatMul(e, t)", w=(3, 2), i=cases.REPEATS)
+    found = op_types(with_gradients(item.proto(dynamic=False), ["w"]))
+    assert "ScatterElements" in found
+    assert "ConstantOfShape" not in found
