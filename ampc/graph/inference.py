@@ -72,10 +72,8 @@ class Inference:
         for value in graph.initializers.values():
             tensor = value.const_value
             if tensor is not None and (value.type is None or not value.is_graph_input()):
-                value.type, value.shape = (
-                    ir.TensorType(tensor.dtype),
-                    ir.Shape(tensor.shape.numpy()),
-                )
+                value.type = ir.TensorType(tensor.dtype)
+                value.shape = cast(ir.Shape, tensor.shape)
         for node in graph:
             self.node(node)
 

@@ -115,6 +115,9 @@ def _inline_functions(model: ir.Model) -> None:
     _sort(model.graph)
     for function in model.functions.values():
         _sort(function.graph)
+        # A function may name another opset, as long as its ops are the same in both.
+        for domain in function.opset_imports.keys() & model.opset_imports.keys():
+            function.opset_imports[domain] = model.opset_imports[domain]
     domains = {function.domain for function in model.functions.values()}
     try:
         InlinePass()(model)

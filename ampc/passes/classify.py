@@ -13,6 +13,7 @@ from ampc.precision.op_lists import OpLists
 from ampc.precision.ranges import Ranges
 from ampc.precision.sites import find_sites
 from ampc.support.config import as_names
+from ampc.support.errors import AmpcError
 from ampc.support.patterns import select
 from ampc.targets import find_target
 
@@ -31,6 +32,10 @@ def run(
 ) -> None:
     """Settle what kernels, the user's choices, safety rules and the op lists decide."""
     model, settings = context.model, context.settings
+    if "ampc.step" in model.metadata_props:
+        raise AmpcError(
+            "this is a compiled step; compile its model again with the settings you want"
+        )
     op_lists = OpLists(low, fp32, gray, fp32_nodes, fp32_tensors, only)
     ends = {
         name_of(value)

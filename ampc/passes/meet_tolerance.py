@@ -1,8 +1,10 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+
+import onnx_ir as ir
 
 from ampc.graph.edit import copy_model
 from ampc.passes.context import Context
@@ -13,7 +15,6 @@ from ampc.precision.costs import work
 from ampc.precision.op_lists import LOW_OPS
 from ampc.precision.placement import place
 from ampc.precision.plan import Classification, Decision, Plan
-from ampc.precision.sites import Site
 from ampc.runtime.calibration import Baseline
 from ampc.runtime.compare import OutputError, worst_error
 from ampc.support.settings import tolerance_for
@@ -21,6 +22,7 @@ from ampc.support.settings import tolerance_for
 # A plan that uses up its tolerance on these inputs would exceed it on the next. Shares of it:
 _AIM = 0.7
 _TOO_CLOSE = 0.8
+_WORTH_REDRAWING = 0.4
 _WORK_FOR_A_MARGIN = 0.1  # the share of 16-bit work that a mere margin may cost
 _ROUNDS_ON_FEW_BATCHES = 3
 
@@ -41,18 +43,20 @@ def run(context: Context, *, tolerance: float | None = None) -> None:
     searcher = _Searcher(context, baseline, limit)
     plan = context.get(Plan)
     errors = searcher.measure(plan)
+    if _WORTH_REDRAWING * limit < _worst(errors) <= limit:
+        batches, too_close = [_worst_batch(errors)], _TOO_CLOSE * limit
+        is_risky = searcher.risk(plan, batches, too_close) > too_close
+        safer = searcher.repair(plan, batches) if is_risky else None
+        if safer is not None and _is_nearly_as_low(safer, plan):
+            plan, errors = safer, searcher.measure(safer)
     worst_batches: set[int] = set()
-    if _TOO_CLOSE * limit < _worst(errors) <= limit:
-        safer = searcher.repair(plan, [_worst_batch(errors)])
-        if safer and _worst(safer[1]) < _worst(errors) and _is_nearly_as_low(safer[0], plan):
-            plan, errors = safer
     while _worst(errors) > limit:
         worst_batches.add(_worst_batch(errors))
         few = len(worst_batches) <= _ROUNDS_ON_FEW_BATCHES
         repaired = searcher.repair(plan, sorted(worst_batches) if few else range(len(errors)))
         if repaired is None:
             break
-        plan, errors = repaired
+        plan, errors = repaired, searcher.measure(repaired)
     context.put(plan)
     context.put(Search(errors, searcher.runs))
 
@@ -79,35 +83,37 @@ class _Searcher:
         )
         self.runs = 0
 
-    def measure(self, plan: Plan, batches: Iterable[int] | None = None) -> list[list[OutputError]]:
+    def _lowered(self, plan: Plan) -> ir.Model:
+        if self.runs:
+            gc.collect()  # the last trial's graph is cyclic, and the collector is paused
+        self.runs += 1
         trial = copy_model(self.context.model)
         apply_plan(plan.for_copy(trial))
-        errors = self.baseline.errors(trial, batches)
-        del trial
-        gc.collect(1)  # graphs are cyclic, and the collector is paused while passes run
-        self.runs += 1
-        if self.runs > 1 or _worst(errors) > self.limit:
-            count = sum(decision.low for decision in plan.decisions)
-            self.context.progress(
-                f"run {self.runs}: error {_worst(errors):.2g} with {count} nodes in 16 bits"
-            )
-        return errors
+        return trial
 
-    def repair(
-        self, plan: Plan, batches: Iterable[int]
-    ) -> tuple[Plan, list[list[OutputError]]] | None:
-        """A plan that passes on ``batches``, with its errors on all. None if no plan can."""
-        found, chosen = self.context.get(Classification), list(batches)
+    def measure(self, plan: Plan) -> list[list[OutputError]]:
+        return self.baseline.errors(self._lowered(plan))
+
+    def risk(self, plan: Plan, batches: Iterable[int], enough: float) -> float:
+        error = self.baseline.unlucky_error(self._lowered(plan), batches, enough)
+        count = sum(decision.low for decision in plan.decisions)
+        self.context.progress(f"run {self.runs}: error {error:.2g} with {count} nodes in 16 bits")
+        return error
+
+    def repair(self, plan: Plan, batches: Sequence[int]) -> Plan | None:
+        """A plan that passes on ``batches`` with room to spare. None if no plan can."""
+        found = self.context.get(Classification)
         units = suspects(found, plan)
-
-        def error_keeping(sites: set[Site]) -> float:
-            return _worst(self.measure(plan.keeping(sites, self.blamed), chosen))
-
-        floor = error_keeping({site for unit in units for site in unit})
-        if not units or floor > self.limit:
+        all_kept = plan.keeping({site for unit in units for site in unit}, self.blamed)
+        if not units or (floor := self.risk(all_kept, batches, self.limit)) > self.limit:
             return None
         aim = floor + _AIM * (self.limit - floor)
-        kept = blame(units, error_keeping, floor, aim)
+        kept = blame(
+            units,
+            lambda sites, most: self.risk(plan.keeping(sites, self.blamed), batches, most),
+            floor,
+            aim,
+        )
         if not kept:
             return None
         repaired = plan.keeping(kept, self.blamed)
@@ -116,7 +122,5 @@ class _Searcher:
         tidied = place(
             replace(found, decisions=reopened), plan.placement, self.context.settings.level
         )
-        errors = self.measure(tidied)
-        if _worst([errors[index] for index in chosen]) <= max(aim, _TOO_CLOSE * self.limit):
-            return tidied, errors
-        return repaired, self.measure(repaired)
+        allowed = max(aim, _TOO_CLOSE * self.limit)
+        return tidied if self.risk(tidied, batches, allowed) <= allowed else repaired

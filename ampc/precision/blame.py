@@ -16,6 +16,9 @@ _FOR_PRODUCTS = 0.85  # of the error allowed, so that the nodes between them can
 Unit = list[Site]
 """Sites that can only change together."""
 
+Trial = Callable[[set[Site], float], float]
+"""The error with these sites in fp32. It may stop measuring once that is above the number."""
+
 
 def suspects(found: Classification, plan: Plan) -> list[Unit]:
     """The 16-bit sites that may return to fp32: all but those that the user lowered."""
@@ -30,9 +33,7 @@ def suspects(found: Classification, plan: Plan) -> list[Unit]:
     ]
 
 
-def blame(
-    units: Sequence[Unit], error_keeping: Callable[[set[Site]], float], floor: float, aim: float
-) -> set[Site]:
+def blame(units: Sequence[Unit], error_keeping: Trial, floor: float, aim: float) -> set[Site]:
     """Sites whose return to fp32 leaves an error within ``aim``. Returning all leaves ``floor``.
 
     Starting from all in fp32, stretches of the graph are lowered while the error allows, and
@@ -52,7 +53,7 @@ def blame(
             _, start, end = heapq.heappop(stretches)
             without = kept.difference(*members[start:end])
             trials -= 1
-            if error_keeping(without) <= allowed:
+            if error_keeping(without, allowed) <= allowed:
                 kept = without
             elif end - start > 1:
                 middle = (start + end) // 2

@@ -3,6 +3,9 @@
 ``scores + mask``, with a mask of 0 and -1e9, needs fp32: the constant overflows, and a fully masked
 row turns to NaN. A smaller constant would change such a row, in which fp32 swallows the scores
 and attends evenly. ``Where(masked, lowest, scores)`` does the same as fp32, at the cost of the Add.
+
+A milder mask, such as -10000, leaves a fully masked row's scores to fp32, but not to 16 bits. Taking
+each row's maximum off the mask keeps them, and a softmax does not notice.
 """
 
 from __future__ import annotations
@@ -16,11 +19,13 @@ from ampc.graph import marks, ops
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.dims import dims_of
 from ampc.graph.edit import remove_node, take_over
+from ampc.graph.opset import opset_of
 from ampc.graph.query import attribute, element_type, find_true_post_op, nodes, op_name, operands
 from ampc.graph.tensors import FLOAT, FLOATS, finite_bounds, is_readable, largest
 from ampc.graph.tensors import scalar_constant as scalar
 
 _SWALLOWS_SCORES = -0.99e9  # from here on fp32's steps are 64 or more
+_MILD = (-65504, -100)
 _RESHAPES = ops.VIEWS | ops.PICKS | {"Expand", "Tile", "Transpose", "Trilu"}
 _LONGEST_CHAIN = 16
 
@@ -28,7 +33,7 @@ _LONGEST_CHAIN = 16
 def select_masks(model: ir.Model, dtype: ir.DataType) -> int:
     """Returns the number of nodes rewritten."""
     lowest = -largest(dtype)
-    tests: dict[tuple[ir.Value, ir.Graph | None], Tensor] = {}
+    made: dict[tuple[ir.Value, ir.Graph | None], Tensor] = {}
     count = 0
     for node in nodes(model.graph):
         if op_name(node) not in ("Add", "Where") or not _feeds_only_softmax(node.outputs[0]):
@@ -42,13 +47,20 @@ def select_masks(model: ir.Model, dtype: ir.DataType) -> int:
         for mask, scores in (operands(node), operands(node)[::-1]):
             fill = _fill_of(mask, 0)
             if fill is not None and -math.inf < fill <= _SWALLOWS_SCORES and fill < lowest:
-                if (mask, node.graph) not in tests:
-                    tests[mask, node.graph] = _kept_positions(b, mask)
+                if (mask, node.graph) not in made:
+                    made[mask, node.graph] = _kept_positions(b, mask)
                 selected = b.noting({marks.FILLS_MASK: True}).Where(
-                    tests[mask, node.graph], scores, lowest
+                    made[mask, node.graph], scores, lowest
                 )
                 take_over(model, node.outputs[0], selected.value)
                 remove_node(node)
+                count += 1
+                break
+            is_mild = fill is not None and _MILD[0] <= fill <= _MILD[1] and not is_readable(mask)
+            if is_mild and _is_last_axis(model, node):
+                if (mask, node.graph) not in made:
+                    made[mask, node.graph] = _shifted(b, mask)
+                node.replace_input_with(node.inputs.index(mask), made[mask, node.graph].value)
                 count += 1
                 break
     return count
@@ -76,6 +88,21 @@ def _kept_positions(b: Builder, mask: ir.Value) -> Tensor:
     if node and is_direct and dims_of(node.inputs[0]) == dims_of(mask) and scalar(node.inputs[2]):
         return b.wrap(operands(node)[0])
     return b.wrap(mask) > _SWALLOWS_SCORES
+
+
+def _is_last_axis(model: ir.Model, add: ir.Node) -> bool:
+    last = (-1, len(dims_of(add.outputs[0]) or ()) - 1)
+    default = -1 if opset_of(model) >= 13 else 1
+    softmaxes = find_true_post_op(add.outputs[0])
+    has_axes = all(dims_of(value) for value in operands(add))
+    return has_axes and all(attribute(node, "axis", default) in last for node in softmaxes)
+
+
+def _shifted(b: Builder, mask: ir.Value) -> Tensor:
+    by_attribute = opset_of(b.model) < 18
+    return b.wrap(mask) - (
+        b.ReduceMax(mask, axes=[-1]) if by_attribute else b.ReduceMax(mask, [-1])
+    )
 
 
 def _fill_of(value: ir.Value, depth: int) -> float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import pickle
 import tempfile
@@ -12,15 +13,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ampc.graph.query import nodes
-from ampc.runtime.compare import OutputError, compare_outputs
+from ampc.graph.query import name_of, nodes
+from ampc.runtime.compare import OutputError, compare_outputs, worst_error
+from ampc.runtime.emulate import emulated
 from ampc.runtime.probe import synthetic_batches
-from ampc.runtime.runner import Feeds, Runner
+from ampc.runtime.runner import Feeds, Runner, runnable
 from ampc.runtime.session import RunError
 from ampc.runtime.trace import Trace, Tracer
 
 _IN_MEMORY = 16 * 2**20
 _ON_DISK = 4 * 2**30
+_DITHERS = (1.0, 0.93, 0.81, 0.67)  # the first is true rounding; none can cause an overflow
 _PROBE_SECONDS = 60  # made-up inputs may never meet a Loop's condition
 
 
@@ -33,6 +36,7 @@ class Baseline:
         self.synthetic = synthetic
         self.peaks: dict[str, float] = {}
         self.batches_seen = 0
+        self._time_limit = _time_limit(model) if synthetic else None
         self._offsets: list[int] = []
         self._spool = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
@@ -54,20 +58,35 @@ class Baseline:
         found: tuple[Feeds, dict[str, Any]] = pickle.load(self._spool)  # written just above
         return found
 
-    def errors(
-        self, candidate: ir.Model, indices: Iterable[int] | None = None
-    ) -> list[list[OutputError]]:
+    def errors(self, candidate: ir.Model) -> list[list[OutputError]]:
         """Per batch, how far ``candidate`` is from the original under true rounding."""
         runner = Runner(candidate, self.device)
-        limit = _time_limit(candidate) if self.synthetic else None
-        found = []
-        for index in range(len(self)) if indices is None else indices:
-            feeds, expected = self.batch(index)
-            try:
-                found.append(compare_outputs(expected, runner.run(feeds, limit)))
-            except RunError as error:  # an overflow can become an impossible shape or index
-                found.append([OutputError(name, math.inf, str(error)) for name in expected])
-        return found
+        return [self._compare(runner, index, {}) for index in range(len(self))]
+
+    def unlucky_error(self, candidate: ir.Model, indices: Iterable[int], enough: float) -> float:
+        """The worst error over several draws of the rounding, or the first one above ``enough``.
+
+        Where a model amplifies one rounding, a single run can be far luckier than the next input.
+        """
+        draws: list[Feeds] = [{}]
+        if self.device == "cpu":
+            model = emulated(candidate, dithered=True)
+            draws = [{name_of(model.graph.inputs[-1]): np.array(d, np.float32)} for d in _DITHERS]
+        else:
+            model = runnable(candidate, self.device)
+        runner, worst = Runner(model, self.device, prepared=True), 0.0
+        for draw, index in itertools.product(draws, indices):
+            worst = max(worst, worst_error(self._compare(runner, index, draw)))
+            if worst > enough:
+                break
+        return worst
+
+    def _compare(self, runner: Runner, index: int, extra: Feeds) -> list[OutputError]:
+        feeds, expected = self.batch(index)
+        try:
+            return compare_outputs(expected, runner.run({**feeds, **extra}, self._time_limit))
+        except RunError as error:  # an overflow can become an impossible shape or index
+            return [OutputError(name, math.inf, str(error)) for name in expected]
 
 
 class CannotRun(Exception):

@@ -33,12 +33,16 @@ def holds_low(model: ir.Model) -> bool:
     return any(element_type(value) in LOW for value in values(model.graph))
 
 
-def emulated(model: ir.Model) -> ir.Model:
+def emulated(model: ir.Model, dithered: bool = False) -> ir.Model:
     """A copy in fp32 that rounds wherever ``model`` holds an fp16 or bf16 value.
 
     Names are kept. 16-bit inputs and outputs become fp32, and such inputs are rounded on entry.
+
+    ``dithered`` adds a last input, a factor that results are multiplied by while they are rounded.
+    Any factor but 1 moves the grid, and so draws other rounding errors of the same size.
     """
     copy = copy_model(model)
+    dither = Builder(copy).input("ampc/dither", FLOAT, []).value if dithered else None
     low = {v: dtype for v in values(copy.graph) if (dtype := element_type(v)) and dtype in LOW}
     for value in low:
         set_element_type(value, FLOAT)
@@ -56,7 +60,7 @@ def emulated(model: ir.Model) -> ir.Model:
             _round_inside(copy, node, low[rounded[0]])
         elif op not in ops.EXACT or attribute(node, "reduction", "none") != "none":
             for value in rounded:
-                _round_result(copy, value, low[value])
+                _round_result(copy, value, low[value], dither)
     entry = Builder(copy, before=next(iter(copy.graph), None))
     for value in copy.graph.inputs:
         if value in low and isinstance(value.type, ir.TensorType) and (uses := value.uses()):
@@ -93,19 +97,24 @@ def _round(x: Tensor, dtype: ir.DataType) -> Tensor:
     return x.cast(dtype).cast(FLOAT)
 
 
-def _round_result(model: ir.Model, value: ir.Value, dtype: ir.DataType) -> None:
-    producer = value.producer()
-    if producer is None or not isinstance(value.type, ir.TensorType):
+def _round_result(
+    model: ir.Model, value: ir.Value, dtype: ir.DataType, dither: ir.Value | None = None
+) -> None:
+    last = value.producer()
+    if last is None or type(value.type) is not ir.TensorType:
         return
     rounded = value_like(value, "")
     hand_over_name(model, value, rounded, "/exact")
     value.replace_all_uses_with(rounded, replace_graph_outputs=True)
-    narrow = ir.val(fresh_name(model, f"{rounded.name}/low"), dtype, value.shape)
-    down = ir.node("Cast", [value], {"to": int(dtype)}, outputs=[narrow])
-    up = ir.node("Cast", [narrow], {"to": int(FLOAT)}, outputs=[rounded])
-    for cast in (down, up):  # a value's name may be a node's too
-        cast.name = fresh_name(model, f"{rounded.name}/round")
-    producer.append([down, up])
+    steps = [("Cast", dtype), ("Cast", FLOAT)]
+    steps = steps if dither is None else [("Mul", FLOAT), *steps, ("Div", FLOAT)]
+    for index, (op, kind) in enumerate(steps, 1):
+        name = fresh_name(model, f"{rounded.name}/round")
+        result = rounded if index == len(steps) else ir.val(name, kind, value.shape)
+        inputs, settings = ([value], {"to": int(kind)}) if op == "Cast" else ([value, dither], {})
+        node = ir.node(op, inputs, settings, outputs=[result], name=name)
+        last.append(node)
+        last, value = node, result
 
 
 def _round_inside(model: ir.Model, node: ir.Node, dtype: ir.DataType) -> None:

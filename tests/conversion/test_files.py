@@ -117,6 +117,12 @@ def test_inputs_and_outputs_can_be_16_bit_by_name():
     assert (result.report.casts, result.report.passed) == (0, True)
 
 
+def test_a_local_function_may_name_an_older_opset():
+    function = '<domain: "local", opset_import: ["": 17]> f (a) => (b) { b = MatMul(a, a) }'
+    model = parse(f"g (float[4, 4] x) => (float[4, 4] y) {{ y = local.f(x) }} {function}")
+    assert convert(model).report.low_share == 1
+
+
 def refusal(cli, model, *flags):
     out = model.parent / "out.onnx"
     before = set(model.parent.iterdir())
@@ -187,6 +193,11 @@ def calling(count, recursive=False):
 def test_graphs_that_cannot_be_converted(text, message, cli, tmp_path):
     (tmp_path / "model.onnx").write_bytes(parse(text).SerializeToString())
     assert message in refusal(cli, tmp_path / "model.onnx")
+
+
+def test_a_step_is_not_converted(cli, saved):
+    ampc.decorate(ampc.optim.SGD()).minimize(linear(), "mse:y").save(saved)
+    assert "compiled step" in refusal(cli, saved)
 
 
 def test_training_info_is_refused(cli, saved):

@@ -105,6 +105,16 @@ def test_masks_match_fp32_even_on_a_fully_masked_row(name, dtype):
         assert result.report.ops["Softmax"] == {dtype: 1}
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_mild_mask_keeps_the_scores_of_a_fully_masked_row(dtype):
+    model = attention(
+        f"{INVERTED} k = Constant<value_float = -1e4>() m = Mul(off, k) masked = Add(scores, m)"
+    )
+    result, feeds = convert(model, dtype), {"x": normal(2, 6, 8), "given": PADDING}
+    assert result.report.ops["Softmax"] == {dtype: 1}
+    assert relative_error(run_rounded(result.model, feeds), run_fp32(model, feeds)) < 2e-2
+
+
 def test_all_that_decides_a_shape_stays_fp32():
     text = """g (float[1, 8] x) => (float[N] y, float[1, 8] z) {
         h = MatMul(x, w) a = Abs(h) c = Ceil(a) s = ReduceSum<keepdims = 0>(c)
