@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import re
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 import onnx_ir as ir
 
 from ampc.graph.normalize import normalize
+from ampc.graph.query import values
 from ampc.graph.surgeon import edit_with_graphsurgeon
 from ampc.passes.context import Context
 from ampc.passes.registry import BUILT_IN, register
@@ -37,6 +39,8 @@ def ir_pass(name: str) -> Callable[[Function], Function]:
     """
 
     def edit(function: Function, context: Context, options: dict[str, Any]) -> None:
+        for value in values(context.model.graph):  # shared, where `value.dtype = ...` would write
+            value.type, value.shape = copy.deepcopy(value.type), _own(value.shape)
         returned = function(context.model, **options)
         made = returned.model if isinstance(returned, ir.passes.PassResult) else returned
         if isinstance(made, ir.Model) and made is not context.model:
@@ -44,6 +48,10 @@ def ir_pass(name: str) -> Callable[[Function], Function]:
             context.model = made
 
     return functools.partial(_register_pass, _pass_name(name), edit)
+
+
+def _own(shape: ir.Shape | None) -> ir.Shape | None:
+    return None if shape is None else shape.copy()
 
 
 def graphsurgeon_pass(name: str) -> Callable[[Function], Function]:
