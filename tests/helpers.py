@@ -1,5 +1,6 @@
 """What many tests need: shared data, short ONNX text, and a measure of error."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -47,3 +48,9 @@ def relative_error(got, expected):
         size += np.square(want).sum()
     error = float(np.sqrt(distance / (size or 1)))
     return np.inf if np.isnan(error) else error
+
+
+def doc_blocks(page, language="python"):
+    """The code blocks of a page, which is named from the repository's root."""
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)

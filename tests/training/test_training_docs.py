@@ -1,7 +1,6 @@
 """The documented training code, run as it is written."""
 
 import dataclasses
-import re
 import subprocess
 import sys
 
@@ -11,12 +10,11 @@ import pytest
 
 from ampc.training import manifest
 from models import samples
-from tests.helpers import ROOT
+from tests.helpers import ROOT, doc_blocks
 
 
 def blocks(page, language="python"):
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    return doc_blocks(f"docs/{page}", language)
 
 
 @pytest.fixture(autouse=True)
