@@ -106,18 +106,19 @@ def remove_node(node: ir.Node) -> None:
     node.graph.remove(node)
 
 
-def prune(graph: ir.Graph) -> None:
-    """Remove the nodes and initializers of a sorted graph that no output depends on."""
-    kept = set(graph.outputs)
+def prune(graph: ir.Graph) -> bool:
+    """Remove the nodes and initializers of a sorted graph that no output depends on, if any."""
+    kept, size, changed = set(graph.outputs), len(graph) + len(graph.initializers), False
     for node in reversed(graph):
         if any(value in kept or value.uses() for value in node.outputs):
             for nested in subgraphs(node):
-                prune(nested)
+                changed |= prune(nested)
         else:
             remove_node(node)
     for name, value in list(graph.initializers.items()):
         if not (value.uses() or value in kept or value.is_graph_input()):
             del graph.initializers[name]
+    return changed or len(graph) + len(graph.initializers) < size
 
 
 def make_input(graph: ir.Graph, value: ir.Value) -> ir.Value:

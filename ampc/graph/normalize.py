@@ -39,17 +39,17 @@ def normalize(model: ir.Model) -> None:
         _copy_outer_outputs(model, graph)
     if model.functions:
         _inline_functions(model)
-    if any(node.domain == "com.microsoft" for node in nodes(model.graph)):
-        model.opset_imports.setdefault("com.microsoft", 1)  # ONNX Runtime's optimizer may omit it
     if not _is_sorted(model.graph, set()):
         _sort(model.graph)
     _make_names_unique(model)
     casts = []
     for node in nodes(model.graph):
-        if op_name(node) == "Constant":
+        if (op := op_name(node)) == "Constant":
             _simplify_constant(node)
-        elif op_name(node) == "CastLike":
+        elif op == "CastLike":
             casts.append(node)
+        elif node.domain == "com.microsoft":  # ONNX Runtime's optimizer may omit the import
+            model.opset_imports.setdefault(node.domain, 1)
     infer_model(model)
     for node in casts:
         if (dtype := element_type(node.inputs[1])) is not None:

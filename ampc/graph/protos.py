@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx import numpy_helper
 
-from ampc.graph.query import graphs, may_have_subgraphs
+from ampc.graph.query import CONTROL_FLOW, graphs
 from ampc.graph.tensors import SparseTensor
 
 _MAP_DOMAIN = "ampc.map"
@@ -18,7 +18,7 @@ def proto_graphs(graph: onnx.GraphProto, depth: int = 0) -> Iterator[tuple[onnx.
     """A graph and those nested in it, with their depths, in the order of ``query.graphs``."""
     yield graph, depth
     for node in graph.node:
-        for attribute in node.attribute if may_have_subgraphs(node) else ():
+        for attribute in node.attribute if node.op_type in CONTROL_FLOW or node.domain else ():
             if attribute.type == onnx.AttributeProto.GRAPH:
                 yield from proto_graphs(attribute.g, depth + 1)
             for nested in attribute.graphs:

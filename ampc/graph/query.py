@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ampc.graph.tensors import FLOATS
 
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
-_CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 
 
 def name_of(item: ir.Value | ir.Node) -> str:
@@ -59,13 +59,8 @@ def element_type(value: ir.Value | None) -> ir.DataType | None:
     return None if kind is None or type(kind) is ir.OpaqueType else kind.dtype
 
 
-def may_have_subgraphs(node: Any) -> bool:
-    """For a node or its proto."""
-    return node.op_type in _CONTROL_FLOW or node.domain not in ("", "ai.onnx")
-
-
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    if not may_have_subgraphs(node):
+    if node.op_type not in CONTROL_FLOW and not node.domain:
         return []
     found = []
     for item in node.attributes.values():
@@ -79,7 +74,7 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 def graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
     """A graph and all graphs nested in it, outermost first."""
     yield graph
-    for node in filter(may_have_subgraphs, graph):
+    for node in [node for node in graph if node.op_type in CONTROL_FLOW or node.domain]:
         for nested in subgraphs(node):
             yield from graphs(nested)
 
@@ -89,7 +84,7 @@ def nodes(graph: ir.Graph) -> list[ir.Node]:
     found = []
     for node in graph:
         found.append(node)
-        if may_have_subgraphs(node):
+        if node.op_type in CONTROL_FLOW or node.domain:
             for nested in subgraphs(node):
                 found += nodes(nested)
     return found

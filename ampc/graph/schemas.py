@@ -12,6 +12,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+_TENSOR_NAMES = {dtype: f"tensor({dtype.name.lower()})" for dtype in ir.DataType}
+
 
 @dataclass(frozen=True, eq=False)
 class Signature:
@@ -84,17 +86,14 @@ def _runtime_ops() -> dict[str, Any]:
 def type_name(kind: Any, element: ir.DataType | None = None) -> str | None:
     """A type as schemas spell it, such as ``seq(tensor(float))``, optionally with a new element."""
     if type(kind) is ir.TensorType:
-        return _tensor_name(element or kind.dtype)
+        return _TENSOR_NAMES[element or kind.dtype]
+    if kind is None:
+        return None
     if isinstance(kind, ir.SequenceType | ir.OptionalType):
         inner = type_name(kind.elem_type, element)
         wrapper = "seq" if isinstance(kind, ir.SequenceType) else "optional"
         return inner and f"{wrapper}({inner})"
     return None
-
-
-@functools.cache
-def _tensor_name(dtype: ir.DataType) -> str:
-    return f"tensor({dtype.name.lower()})"
 
 
 def tensor_type(name: str) -> ir.TensorType | None:

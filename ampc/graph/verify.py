@@ -71,11 +71,10 @@ def type_fault(node: ir.Node, opsets: Mapping[str, int]) -> str | None:
         return None
     if len(node.inputs) not in signature.input_counts:
         return f"has {len(node.inputs)} inputs, which its op does not allow"
-    if node.op_type == "Cast" and element_type(node.outputs[0]) not in (
-        None,
-        attribute(node, "to"),
-    ):
-        return "has a result whose type is not the one it casts to"
+    if node.op_type == "Cast":
+        result = element_type(node.outputs[0])
+        if result is not None and result != attribute(node, "to"):
+            return "has a result whose type is not the one it casts to"
     inputs = tuple([value and type_name(value.type) for value in node.inputs])
     outputs = tuple([type_name(value.type) if value.name else None for value in node.outputs])
     return _binding_fault(signature, inputs, outputs)

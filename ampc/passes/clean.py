@@ -7,7 +7,6 @@ from ampc.rewrites.casts import remove_redundant_casts
 
 
 @register("clean")
-def run(context: Context) -> None:
+def run(context: Context) -> bool:
     """Remove casts that change nothing, and whatever no output depends on."""
-    remove_redundant_casts(context.model)
-    prune(context.model.graph)
+    return remove_redundant_casts(context.model) | prune(context.model.graph)

@@ -9,8 +9,9 @@ from ampc.graph.query import attribute, element_type, graphs, is_float_cast, ope
 from ampc.graph.tensors import FLOAT, LOW
 
 
-def remove_redundant_casts(model: ir.Model) -> None:
-    """A cast to a value's own type, a narrowing of what was just widened, or a repeat."""
+def remove_redundant_casts(model: ir.Model) -> bool:
+    """Casts to a value's own type, narrowings of what was just widened, and repeats, if any."""
+    changed = False
     for graph in graphs(model.graph):
         made: dict[tuple[ir.Value, int], ir.Value] = {}
         for node in graph:
@@ -22,10 +23,13 @@ def remove_redundant_casts(model: ir.Model) -> None:
                 narrow = operands(before)[0]
                 if element_type(narrow) in LOW:  # widening is exact
                     node.replace_input_with(0, source := narrow)
+                    changed = True
             same = source if element_type(source) == to else made.setdefault((source, to), result)
+            changed |= same is not result
             if same is not result and not result.is_graph_output():
                 result.replace_all_uses_with(same)
                 remove_node(node)
             elif same is source:
                 node.op_type = "Identity"
                 node.attributes.clear()
+    return changed

@@ -77,6 +77,8 @@ def _refill(b: Builder, where: ir.Node, index: int, lowest: float) -> bool:
 
 
 def _feeds_only_softmax(value: ir.Value) -> bool:
+    if any(use.node.op_type not in ("Softmax", "Cast") for use in value.uses()):
+        return False
     readers = find_true_post_op(value)
     is_private = element_type(value) == FLOAT and not value.is_graph_output()
     return is_private and bool(readers) and all(op_name(node) == "Softmax" for node in readers)
