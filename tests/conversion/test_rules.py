@@ -115,6 +115,13 @@ def test_a_mild_mask_keeps_the_scores_of_a_fully_masked_row(dtype):
     assert relative_error(run_rounded(result.model, feeds), run_fp32(model, feeds)) < 2e-2
 
 
+@pytest.mark.parametrize(("angle", "precision"), [("h", "float16"), ("x", "float32")])
+def test_a_small_angle_is_lowered_unless_a_real_input_could_make_it_large(angle, precision):
+    model = between_products(f"{{ s = Sin({angle}) t = Add(h, s)")
+    assert convert(model).report.ops["Sin"] == {precision: 1}
+    assert ("count" in convert(model).report.fp32_causes) == (precision == "float32")
+
+
 def test_all_that_decides_a_shape_stays_fp32():
     text = """g (float[1, 8] x) => (float[N] y, float[1, 8] z) {
         h = MatMul(x, w) a = Abs(h) c = Ceil(a) s = ReduceSum<keepdims = 0>(c)

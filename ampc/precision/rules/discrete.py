@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ampc.graph import marks, ops
 from ampc.graph.query import attribute, element_type, op_name, operand, operands, produced_by
-from ampc.graph.tensors import FLOAT, FLOATS, is_readable, scalar_constant
+from ampc.graph.tensors import FLOAT, FLOATS, is_readable, scalar_constant, step_at_one
 from ampc.precision.rules.base import Findings, Scene, because, is_light, rule
 from ampc.precision.sites import Site
 
@@ -25,6 +25,7 @@ _EXACT_OPERANDS = {
     "Resize": (1, 2),
 }
 _WIDE_INTEGERS = {ir.DataType[name] for name in ("INT64", "INT32", "UINT64", "UINT32")}
+_LARGEST_ANGLE_STEP = 1 / 32
 _TRIGONOMETRY = ("Sin", "Cos", "Tan")
 
 
@@ -95,7 +96,16 @@ def counts_and_positions(scene: Scene) -> Findings:
         computed = [value for value in site.inputs if _varies(scene, value)]
         return is_light(site) or counts.issuperset(computed)
 
-    waves = list(scene.forward(*_TRIGONOMETRY))
+    def has_small_angle(wave: Site) -> bool:
+        """As in a periodic activation. A made-up input says nothing of a real time or position."""
+        peak = scene.peak(operands(wave.node)[0])
+        if scene.ranges is None or peak is None or peak * step > _LARGEST_ANGLE_STEP:
+            return False
+        before = scene.upstream(wave.inputs, is_light) if scene.ranges.synthetic else ()
+        return not any(value.is_graph_input() for s in (wave, *before) for value in s.inputs)
+
+    step = step_at_one(scene.layout.dtype)
+    waves = [site for site in scene.forward(*_TRIGONOMETRY) if not has_small_angle(site)]
     angles = scene.upstream([value for site in waves for value in site.inputs], makes_angles)
     yield from because([*waves, *angles], "it computes an angle, which needs absolute precision")
 
