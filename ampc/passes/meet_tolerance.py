@@ -20,7 +20,7 @@ from ampc.runtime.compare import OutputError, worst_error
 from ampc.support.settings import tolerance_for
 
 # A plan that uses up its tolerance on these inputs would exceed it on the next. Shares of it:
-_AIM = 0.7
+_AIM = 0.6
 _TOO_CLOSE = 0.8
 _WORTH_REDRAWING = 0.4
 _WORK_FOR_A_MARGIN = 0.1  # the share of 16-bit work that a mere margin may cost
