@@ -24,6 +24,7 @@ from ampc.autodiff.shapes import (
 )
 from ampc.autodiff.table import Forward
 from ampc.graph.builder import Tensor
+from ampc.graph.opset import opset_of
 from ampc.support.errors import AmpcError
 
 
@@ -106,7 +107,8 @@ def has_dynamic_padding(op: Forward) -> bool:
 def input_gradient(dy: Tensor, weight: Tensor, window: Window, x: Tensor) -> Tensor:
     """The gradient of a convolution's operand, whose spatial sizes are those of ``x``."""
     b, axes = dy.builder, list(range(2, dy.rank))
-    if max(window.strides) == 1:  # Conv has bf16 kernels, which ConvTranspose has not
+    # A Conv costs two more launches, but takes unequal pads, and bf16 from opset 22.
+    if max(window.strides) == 1 and (window.begins != window.ends or opset_of(b.model) >= 22):
         begins, ends = (
             [span - 1 - width for span, width in zip(window.spans, side, strict=True)]
             for side in (window.begins, window.ends)
@@ -119,7 +121,7 @@ def input_gradient(dy: Tensor, weight: Tensor, window: Window, x: Tensor) -> Ten
     extra, fits = [], not any(starts)
     for n, stride in enumerate(window.strides):
         length, steps = x.shape[2 + n], dy.shape[2 + n]
-        short = None
+        short = 0 if max(window.strides) == 1 else None
         if isinstance(length, int) and isinstance(steps, int):
             short = starts[n] + length - ((steps - 1) * stride + window.spans[n] - 2 * pads[n])
         extra.append(stride - 1 if short is None else max(short, 0))

@@ -279,6 +279,8 @@ WINDOWS = [
     case("y = Conv(x, w, c)", x=(2, 2, 5), w=(3, 2, 3), c=(3,)),
     case("y = Conv<strides=[3],pads=[0,2]>(x, w)", x=(2, 2, 9), w=(3, 2, 2)),
     case("y = Conv<pads=[3,1]>(x, w)", x=(2, 2, 4), w=(3, 2, 2)),
+    case("y = Conv<pads=[3,3],dilations=[2],group=2>(x, w)", x=(2, 2, 4), w=(4, 1, 2)),
+    case("y = Conv<pads=[1,1]>(x, w)", opset=22, x=(2, 2, 4), w=(3, 2, 3)),
     case("y = Conv(x, w)", x=(2, 3, 2, 3), w=(2, 3, 1, 1)),
     case("y = Conv<strides=[2,2]>(x, w)", x=(2, 3, 4, 5), w=(2, 3, 1, 1)),
     case("y = Conv<strides=[2,2],pads=[1,1,1,1]>(x, w, c)", x=(2, 2, 6, 5), w=(3, 2, 3, 3), c=(3,)),
