@@ -31,4 +31,4 @@ def test_it_ships_every_file_of_the_package(wheel):
 
 def test_it_installs_the_command(wheel):
     points = wheel.read(f"ampc-{ampc.__version__}.dist-info/entry_points.txt").decode()
-    assert "ampc = ampc.cli:main" in points
+    assert "ampc = ampc.cli:script" in points

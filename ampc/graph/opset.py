@@ -15,6 +15,7 @@ import onnx_ir as ir
 from ampc.graph.builder import Builder
 from ampc.graph.dims import dims_of, static_dims
 from ampc.graph.edit import remove_node, set_attribute, set_element_type, set_inputs
+from ampc.graph.inference import infer_model
 from ampc.graph.query import attribute, describe, nodes, operand, operands, results
 from ampc.graph.schemas import onnx_schema, signature
 from ampc.graph.tensors import BOOL, FLOAT, INT64
@@ -58,6 +59,13 @@ def raise_opset(model: ir.Model, version: int) -> None:
         for since, upgrade in () if node.domain else _UPGRADES.get(node.op_type, ()):
             if current < since <= version:
                 upgrade(Builder.replacing(model, node), node)
+    if current < 22 <= version and any(map(_rounds_windows_up, nodes(model.graph))):
+        infer_model(model)
+
+
+def _rounds_windows_up(node: ir.Node) -> bool:
+    """From opset 22, ONNX counts no pooling window that would begin in the padding."""
+    return bool(attribute(node, "ceil_mode", 0))
 
 
 def restamp_opset(model: ir.Model, version: int) -> bool:
@@ -80,6 +88,7 @@ def _fits(node: ir.Node, current: int, version: int) -> bool:
     known = onnx_schema("", node.op_type, version).attributes
     return (
         (old.inputs, old.outputs) == (new.inputs, new.outputs)
+        and not _rounds_windows_up(node)
         and all(name in known for name in node.attributes)
         and type_fault(node, {"": version}) is None
     )

@@ -197,7 +197,7 @@ class WeightFile:
         def load() -> Array:
             raw = self.read(offset, length)
             if dtype.bitwidth >= 8:
-                return raw.view(dtype.numpy()).reshape(dims)
+                return np.reshape(raw.view(dtype.numpy()), dims)
             packed = onnx.TensorProto(data_type=dtype, dims=dims, raw_data=raw.tobytes())
             return ir.serde.TensorProtoTensor(packed).numpy()
 

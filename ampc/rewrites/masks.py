@@ -4,8 +4,8 @@
 row turns to NaN. A smaller constant would change such a row, in which fp32 swallows the scores
 and attends evenly. ``Where(masked, lowest, scores)`` does the same as fp32, at the cost of the Add.
 
-A milder mask, such as -10000, leaves a fully masked row's scores to fp32, but not to 16 bits. Taking
-each row's maximum off the mask keeps them, and a softmax does not notice.
+A milder mask, such as -10000, leaves a fully masked row's scores to fp32, but not to 16 bits.
+Taking each row's maximum off the mask keeps them, and a softmax does not notice.
 """
 
 from __future__ import annotations

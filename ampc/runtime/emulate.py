@@ -111,8 +111,10 @@ def _round_result(
     for index, (op, kind) in enumerate(steps, 1):
         name = fresh_name(model, f"{rounded.name}/round")
         result = rounded if index == len(steps) else ir.val(name, kind, value.shape)
-        inputs, settings = ([value], {"to": int(kind)}) if op == "Cast" else ([value, dither], {})
-        node = ir.node(op, inputs, settings, outputs=[result], name=name)
+        if op == "Cast":
+            node = ir.node(op, [value], {"to": int(kind)}, outputs=[result], name=name)
+        else:
+            node = ir.node(op, [value, dither], outputs=[result], name=name)
         last.append(node)
         last, value = node, result
 

@@ -212,6 +212,7 @@ def _safetensors_loaders(path: Path, label: str) -> Loaders:
         if entry["dtype"] not in _SAFETENSORS_TYPES:
             raise AmpcError(f"array {name!r} in {label} has the unsupported type {entry['dtype']}")
         raw = np.asarray(data[slice(*entry["data_offsets"])])
-        return raw.view(_SAFETENSORS_TYPES[entry["dtype"]]).reshape(entry["shape"])
+        array: Array = raw.view(_SAFETENSORS_TYPES[entry["dtype"]]).reshape(entry["shape"])
+        return array
 
     return {name: functools.partial(view, name) for name in names}

@@ -73,6 +73,18 @@ def test_values_are_rounded_inside_loops_and_on_entry():
     assert run_rounded(parse(text), fed(2049))["y"] == 2048
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_scatter_add_loses_no_update_to_a_repeated_row(depth):
+    indices = np.random.default_rng(0).integers(-2, 2, (50_000, 2, depth))
+    updates, expected = np.ones((50_000, 2, *(3, 8)[depth - 1 :]), np.float32), np.zeros((2, 3, 8))
+    np.add.at(expected, tuple(indices.transpose(2, 0, 1)), updates)
+    sizes = ", ".join(map(str, updates.shape))
+    text = f"""g (float[2, 3, 8] x, int64[50000, 2, {depth}] i, float[{sizes}] u)
+        => (float[2, 3, 8] y) {{ y = ScatterND<reduction = "add">(x, i, u) }}"""
+    feeds = {"x": np.zeros((2, 3, 8), np.float32), "i": indices, "u": updates}
+    np.testing.assert_array_equal(run_rounded(parse(text), feeds)["y"], expected)
+
+
 def test_reduce_max_drops_nan_and_reduce_sum_keeps_it():
     text = "g (float[3] x) => (float[1] a, float[1] b) { a = ReduceMax(x) b = ReduceSum(x) }"
     outputs = run_fp32(parse(text), fed(1, np.nan, 2))

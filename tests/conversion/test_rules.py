@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import ampc
 from ampc.precision.rules import RULES
 from tests.conversion.judging import convert, normal, run_fp32, run_rounded, with_weights
 from tests.helpers import parse, relative_error
@@ -120,6 +121,14 @@ def test_a_small_angle_is_lowered_unless_a_real_input_could_make_it_large(angle,
     model = between_products(f"{{ s = Sin({angle}) t = Add(h, s)")
     assert convert(model).report.ops["Sin"] == {precision: 1}
     assert ("count" in convert(model).report.fp32_causes) == (precision == "float32")
+
+
+def test_a_trained_batch_norm_keeps_its_statistics_in_fp32():
+    model = between_products("{ t = BatchNormalization(h, gain, bias, bias, spread)")
+    with_weights(model, gain=(8,), bias=(8,), spread=np.linspace(1, 2, 8))
+    step = ampc.decorate(ampc.optim.SGD(), level="O2").minimize(model, "mse:y")
+    assert step.report.ops["BatchNormalization"] == {"float32": 1}
+    assert convert(model).report.ops["BatchNormalization"] == {"float16": 1}
 
 
 def test_all_that_decides_a_shape_stays_fp32():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ampc.graph import ops
+from ampc.graph import marks, ops
 from ampc.graph.query import operand
 from ampc.graph.tensors import scalar_constant
 from ampc.precision.rules.base import Findings, Scene, because, is_light, rule, scalar_operands
@@ -42,6 +42,14 @@ def written_out_norm(scene: Scene) -> Findings:
         if square is not None and _is_square(square):
             after = scene.downstream(site.writes, is_light, _leads_on)
             yield from because([square, site, *after], "it computes or uses a mean of squares")
+
+
+@rule("statistics")
+def trained_batch_norm(scene: Scene) -> Findings:
+    if marks.PARAMETERS in scene.layout.model.meta:
+        for site in scene.layout.with_op("BatchNormalization"):
+            if len(site.reads) > 1:
+                yield site, "its 16-bit kernel would round its scale, bias and statistics too"
 
 
 @rule("epsilon")
