@@ -19,7 +19,6 @@ from ampc.graph.verify import InvalidGraph
 INFERRED_SHAPE = "ampc.inferred_shape"
 """In an output's ``meta``, since its ``shape`` stays as the model declares it."""
 
-_MEANINGLESS_SYMBOLS = {"", "?", "-1", "None"}
 _DEEPEST_GUESS = 4  # each guessed Loop may infer its body again, so nesting multiplies the work
 
 
@@ -55,8 +54,14 @@ def _conflict(inferred: Dims | None, declared: Dims | None) -> bool:
     )
 
 
-def _meaningful(dim: Dim) -> Dim:
-    return None if dim in _MEANINGLESS_SYMBOLS or (isinstance(dim, int) and dim < 0) else dim
+def _sharpened(dims: Dims | None, known: Dims | None) -> Dims | None:
+    if known is None or _conflict(dims, known):
+        return dims
+    return tuple(b if a is None else a for a, b in zip(known, dims or known, strict=True))
+
+
+def _is_unknown(dim: Dim) -> bool:
+    return dim is None or (isinstance(dim, int) and dim < 0)
 
 
 class Inference:
@@ -92,11 +97,9 @@ class Inference:
         for index, (value, (kind, dims)) in enumerate(zip(node.outputs, outputs, strict=True)):
             if not value.name:
                 continue
-            known = symbolic.result_dims(node) if index == 0 and not node.domain else None
-            if known is not None and not complaint and not _conflict(dims, known):
-                dims = tuple(
-                    b if a is None else a for a, b in zip(known, dims or known, strict=True)
-                )
+            is_settled = dims is not None and None not in dims
+            if index == 0 and not (is_settled or complaint or node.domain):
+                dims = _sharpened(dims, symbolic.result_dims(node))
             self._assign(value, (kind, dims))
         if node.outputs and not node.domain and element_type(node.outputs[0]) not in FLOATS:
             entries = symbolic.result_contents(node)
@@ -107,11 +110,12 @@ class Inference:
     def _assign(self, value: ir.Value, inferred: Inferred) -> None:
         kind, dims = inferred
         if kind is not None:
-            stale = self.trust_annotations and element_type(value) not in (None, _element(kind))
-            self.met_stale_annotation |= stale
+            if self.trust_annotations and value.type is not None:
+                self.met_stale_annotation |= element_type(value) not in (None, _element(kind))
             value.type = kind
         if self.trust_annotations:
-            dims = self._filled(dims, self._annotations.setdefault(value, dims_of(value)))
+            if (declared := self._annotations.setdefault(value, dims_of(value))) is not None:
+                dims = self._filled(dims, declared)
         elif dims is None and self._depth and (value.is_graph_input() or value.is_graph_output()):
             declared = dims_of(value)  # ONNX Runtime needs the ranks that a body declares
             dims = None if declared is None else (None,) * len(declared)
@@ -120,15 +124,15 @@ class Inference:
             return
         if dims not in self._shapes:
             dims = tuple(
-                unknown_symbol(name_of(value), axis) if _meaningful(dim) is None else dim
+                unknown_symbol(name_of(value), axis) if _is_unknown(dim) else dim
                 for axis, dim in enumerate(dims)
             )
             self._shapes[dims] = ir.Shape(dims, frozen=True)
         value.shape = self._shapes[dims]
 
-    def _filled(self, dims: Dims | None, declared: Dims | None) -> Dims | None:
-        if declared is None or dims is None or dims == declared:
-            return declared if dims is None else dims
+    def _filled(self, dims: Dims | None, declared: Dims) -> Dims:
+        if dims is None or dims == declared:
+            return declared
         # A number declared for what follows a dynamic input is left from before it was dynamic.
         if _conflict(dims, declared) or any(
             isinstance(a, str) and not a.startswith("unk") and isinstance(b, int) and b >= 0

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ampc.graph import wire
 from ampc.graph.load import HAD_EXTERNAL_DATA, SOURCES
 from ampc.graph.protos import proto_graphs, restore_maps, sparse_proto
-from ampc.graph.query import graphs
+from ampc.graph.query import CONTROL_FLOW, graphs, name_of, subgraphs
 from ampc.graph.tensors import SMALL, SparseTensor
 from ampc.support.files import PathLike, writing
 
@@ -28,15 +28,21 @@ Filler = Callable[[onnx.TensorProto, Any, bool], None]
 
 def stored_bytes(model: ir.Model) -> int:
     """The size of all weights and constants."""
-    total = 0
-    for graph in graphs(model.graph):
-        constants = (node.outputs[0] for node in graph if node.op_type == "Constant")
-        for value in (*graph.initializers.values(), *constants):
-            tensor = value.const_value
-            if type(tensor) is SparseTensor:
-                total += tensor.values.nbytes + tensor.indices.nbytes
-            elif tensor is not None and tensor.dtype != ir.DataType.STRING:
-                total += tensor.nbytes
+    return _graph_bytes(model.graph)
+
+
+def _graph_bytes(graph: ir.Graph) -> int:
+    total, tensors = 0, [value.const_value for value in graph.initializers.data.values()]
+    for node in graph:
+        if (op := node.op_type) == "Constant":
+            tensors.append(node.outputs[0].const_value)
+        elif op in CONTROL_FLOW or node.domain:
+            total += sum(map(_graph_bytes, subgraphs(node)))
+    for tensor in tensors:
+        if type(tensor) is SparseTensor:
+            total += tensor.values.nbytes + tensor.indices.nbytes
+        elif tensor is not None and tensor.dtype != ir.DataType.STRING:
+            total += tensor.nbytes
     return total
 
 
@@ -53,46 +59,46 @@ def to_skeleton(model: ir.Model) -> onnx.ModelProto:
 def serialize(model: ir.Model, fill: Filler) -> onnx.ModelProto:
     """The model as a proto, in which ``fill`` decides what becomes of each large initializer."""
     all_graphs = list(graphs(model.graph))
-    held = {
-        value: tensor
-        for graph in all_graphs
-        for value in graph.initializers.values()
-        if (tensor := value.const_value) is not None
-        and tensor.dtype != ir.DataType.STRING
-        and (tensor.size > SMALL or type(tensor) is SparseTensor)
-    }
+    stored = [[(v, v.const_value) for v in graph.initializers.values()] for graph in all_graphs]
     plain = [_plain_values(graph) for graph in all_graphs]
-    try:
+    try:  # onnx-ir passes over what has no data or no type, which is then added far more cheaply
+        for value, _ in itertools.chain(*stored):
+            value.const_value = None
         for value, _, _ in itertools.chain(*plain):
             value.type = value.shape = None
-        for value, tensor in held.items():
-            header = onnx.TensorProto(data_type=tensor.dtype, dims=tensor.shape.numpy())
-            if tensor.doc_string:
-                header.doc_string = tensor.doc_string
-            value.const_value = ir.serde.TensorProtoTensor(header)
-            value.const_value.metadata_props.update(tensor.metadata_props)
         proto = ir.serde.serialize_model(model)
     finally:
-        for value, tensor in held.items():
+        for value, tensor in itertools.chain(*stored):
             value.const_value = tensor
         for value, kind, shape in itertools.chain(*plain):
             value.type, value.shape = kind, shape
     targets = proto_graphs(proto.graph) if len(all_graphs) > 1 else [(proto.graph, 0)]
-    for graph, typed, (target, depth) in zip(all_graphs, plain, targets, strict=True):
+    for tensors, typed, (target, depth) in zip(stored, plain, targets, strict=True):
         restore_maps(target)
         target.MergeFromString(_value_infos(typed))
-        sparse = set()
-        for initializer in target.initializer if held else ():
-            found = held.get(graph.initializers[initializer.name])
-            if type(found) is SparseTensor:
-                target.sparse_initializer.append(sparse_proto(found, initializer.name))
-                sparse.add(initializer.name)
-            elif found is not None:
-                fill(initializer, found, depth == 0)
-        if sparse:
-            _drop(target.initializer, sparse)
-            _drop(target.value_info, sparse)
+        for value, tensor in tensors:
+            if tensor is not None:
+                _add_initializer(target, name_of(value), tensor, fill, depth == 0)
     return proto
+
+
+def _add_initializer(
+    graph: onnx.GraphProto, name: str, tensor: Any, fill: Filler, in_main_graph: bool
+) -> None:
+    if type(tensor) is SparseTensor:
+        graph.sparse_initializer.append(sparse_proto(tensor, name))
+        return
+    proto = graph.initializer.add(name=name, data_type=tensor.dtype, dims=tensor.shape.dims)
+    if tensor.doc_string:
+        proto.doc_string = tensor.doc_string
+    for key, note in tensor.metadata_props.items():
+        proto.metadata_props.add(key=key, value=note)
+    if tensor.dtype == ir.DataType.STRING:
+        proto.string_data.extend(tensor.string_data())
+    elif tensor.size > SMALL:
+        fill(proto, tensor, in_main_graph)
+    else:
+        _embed(proto, tensor)
 
 
 def _plain_values(graph: ir.Graph) -> list[Typed]:
@@ -169,14 +175,15 @@ def _write_embedded(model: ir.Model, stream: BinaryIO) -> None:
 
     proto = serialize(model, defer)
     initializers = []
-    for initializer in proto.graph.initializer:
+    for initializer in proto.graph.initializer if streamed else ():
         head, tensor = initializer.SerializeToString(), streamed.get(initializer.name)
         length = 0 if tensor is None else tensor.nbytes
         if tensor is not None:
             head += wire.field_header(wire.TENSOR_RAW_DATA, length)
         head = wire.field_header(wire.GRAPH_INITIALIZER, len(head) + length) + head
         initializers.append((head, tensor, length))
-    proto.graph.ClearField("initializer")
+    if streamed:
+        proto.graph.ClearField("initializer")
     graph = proto.graph.SerializeToString()
     proto.ClearField("graph")
     total = len(graph) + sum(len(head) + length for head, _, length in initializers)
@@ -196,9 +203,3 @@ def _raw(tensor: Any) -> Any:
 
 def _embed(proto: onnx.TensorProto, tensor: Any) -> None:
     proto.raw_data = tensor.tobytes()
-
-
-def _drop(entries: Any, names: set[str]) -> None:
-    for index in reversed(range(len(entries))):
-        if entries[index].name in names:
-            del entries[index]

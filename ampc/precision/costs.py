@@ -67,7 +67,8 @@ def _traffic(site: Site) -> int:
 
 def elements(value: ir.Value | None) -> int:
     """An estimate, where sizes are dynamic."""
-    return _UNKNOWN if value is None or value.shape is None else _elements(value.shape.dims)
+    shape = None if value is None else value.shape
+    return _UNKNOWN if shape is None else _elements(shape.dims)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ampc.graph.query import element_type, is_float_cast, name_of, nodes, op_name
 from ampc.graph.save import stored_bytes
-from ampc.graph.tensors import FLOAT, FLOATS, LOW, dtype_name
+from ampc.graph.tensors import FLOAT, FLOATS, LOW_TYPES, dtype_name
 from ampc.passes.context import Context
 from ampc.passes.facts import Measurement, Original
 from ampc.precision.costs import work
@@ -95,7 +95,9 @@ def summarize(context: Context) -> Report:
     for (op, precision), count in sorted(Counter((r.op, r.precision) for r in rows).items()):
         ops.setdefault(op, {})[precision] = count
     products = [
-        (work(node), _precision(node) in LOW) for node in members if op_name(node) in LOW_OPS
+        (work(node), row.precision in LOW_TYPES)
+        for node, row in zip(members, rows, strict=True)
+        if row.op in LOW_OPS
     ]
     total = sum(amount for amount, _ in products)
     original, ranges, size = context.find(Original), context.find(Ranges), stored_bytes(model)
