@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from ampc.graph import marks
 from ampc.graph.edit import forget_names, fresh_name, remove_node, set_attribute, value_like
 from ampc.graph.inference import infer_model
 from ampc.graph.query import describe, element_type, graphs, name_of, nodes, op_name, subgraphs
@@ -164,6 +165,7 @@ def _make_names_unique(model: ir.Model) -> None:
         if not value.name or value.name in seen:
             value.name = fresh_name(model, value.name or "value")
         seen.add(name_of(value))
+    model.meta.setdefault(marks.AS_GIVEN, (nodes(model.graph), seen))
     for graph in graphs(model.graph):
         graph.name = graph.name or fresh_name(model, "graph")
         seen = set()

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.dims import Dims, broadcast, dims_of
-from ampc.graph.query import attribute, op_name, operand, operands, produced_by
+from ampc.graph.query import attribute, is_float_cast, op_name, operand, operands, produced_by
 from ampc.graph.symbolic import contents, known_ints
-from ampc.graph.tensors import FLOATS, scalar_constant
+from ampc.graph.tensors import FLOATS, is_readable, scalar_constant
 
 Rewrite = Callable[[Builder, ir.Node], Tensor | None]
 
@@ -50,6 +50,8 @@ def _has_one_reader(value: ir.Value) -> bool:
 @_rewrites("Identity", "Cast")
 def _copy(b: Builder, node: ir.Node) -> Tensor | None:
     x = operands(node)[0]
+    if is_float_cast(node) and marks.ORIGINS not in node.meta and not is_readable(x):
+        return None  # the model's own Cast keeps its type, which the planner must get to see
     return b.wrap(x) if x.type is not None and x.type == node.outputs[0].type else None
 
 

@@ -66,6 +66,24 @@ def test_calls_at_each_level(name, placement, dtype):
         assert low_calls(name, level, placement, dtype) == expected, level
 
 
+@pytest.mark.parametrize(
+    ("level", "expected"),
+    [("O1", {"conv", "fc/matmul"}), ("O2", {"conv", "fc/matmul", "fc/add", "softmax"})],
+)
+def test_a_step_promotes_its_forward_nodes_as_a_conversion_does(level, expected):
+    amp = ampc.decorate(ampc.optim.SGD(), level=level, placement="promote")
+    rows = amp.minimize(samples.conv(), "mse:probabilities").report.nodes
+    own = {node.name for node in samples.conv().graph.node}
+    assert {row.name for row in rows if row.name in own and row.precision == "float16"} == expected
+
+
+def test_a_glob_may_name_what_a_rewrite_drops():
+    text = "g (float[4, 8] x) => (float[4, 8] y) { [copy] a = Identity(x) y = MatMul(a, w) }"
+    amp = ampc.decorate(ampc.optim.SGD(), ampc.OpLists(fp32_nodes=["copy"], fp32_tensors=["a"]))
+    rows = amp.minimize(with_weights(parse(text), w=(8, 8)), "mse:y").report.nodes
+    assert "copy" not in [row.name for row in rows]
+
+
 def chain():
     text = """g (float[4, 8] x) => (float[4, 8] y) {
         ["body/first"] a = MatMul(x, w)

@@ -48,7 +48,7 @@ def simplified(model):
         ("s = Shape<end=2>(z) t = Concat<axis=0>(s, halves) y = Reshape(z, t)", "Reshape"),
         ("s = Shape(w) n = Gather(s, a0) f = Cast<to=1>(n) y = Div(x, f)", "Cast Div"),
         (
-            "a = Identity(x) b = Mul(one, a) c = Cast<to=1>(b) d = Pad(c, no_pads) y = Relu(d)",
+            "a = Identity(x) c = Mul(one, a) d = Pad(c, no_pads) y = Relu(d)",
             "Relu",
         ),
         ("a = Neg(x) b = Neg(a) c = Concat<axis=0>(b) y = Div(one, c)", "Div"),
