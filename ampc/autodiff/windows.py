@@ -161,9 +161,12 @@ def weight_gradient(dy: Tensor, x: Tensor, window: Window) -> Tensor:
     inner, outer = divided(size(x, 1), group), divided(size(dy, 1), group)
     batch, padded = size(x, 0), pad(x, window.widths)
     lengths = [plus(size(x, 2 + n), window.begins[n] + window.ends[n]) for n in range(len(spatial))]
-    patches = transpose(reshape(padded, batch, group, inner, times(lengths)), [1, 0, 3, 2])
+    if group == 1:  # the CPU provider has a fast path only for moving a single axis
+        patches = transpose(reshape(padded, batch, inner, times(lengths)), [0, 2, 1])
+    else:
+        patches = transpose(reshape(padded, batch, group, inner, times(lengths)), [1, 0, 3, 2])
     if taps > 1 or max(window.strides) > 1:
-        patches = b.Gather(patches, _patch_positions(dy, lengths, window), axis=2)
+        patches = b.Gather(patches, _patch_positions(dy, lengths, window), axis=patches.rank - 2)
     rows = count(dy, [0, *spatial])
     d_rows = move_axes(dy, [1], 0)
     if group == 1:
