@@ -16,6 +16,7 @@ With AMPC_REQUIRE_ALL=1, as in CI, a test that skips for any reason but a missin
 
 import json
 import os
+import signal
 from typing import NamedTuple
 
 import pytest
@@ -33,6 +34,14 @@ class Outcome(NamedTuple):
     @property
     def json(self):
         return json.loads(self.stdout)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_interrupts():
+    """A shell starts its background jobs with SIGINT ignored, and Python leaves it so."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture
