@@ -33,9 +33,14 @@ def fresh_name(model: ir.Model, hint: str) -> str:
     """A name that no value or node of the model has, in any scope."""
     if _NAMES not in model.meta:
         items: list[ir.Value | ir.Node] = [*values(model.graph), *nodes(model.graph)]
-        model.meta[_NAMES] = Names(map(name_of, items))
+        remember_names(model, map(name_of, items))
     names: Names = model.meta[_NAMES]
     return names.fresh(hint)
+
+
+def remember_names(model: ir.Model, taken: Iterable[str]) -> None:
+    """Give ``fresh_name`` all the model's names, so that it need not look for them."""
+    model.meta[_NAMES] = Names(taken)
 
 
 def set_attribute(node: ir.Node, name: str, value: Any) -> None:
@@ -51,7 +56,6 @@ def set_inputs(node: ir.Node, inputs: Sequence[ir.Value | None]) -> None:
 
 def set_element_type(value: ir.Value, dtype: ir.DataType) -> None:
     """Type objects may be shared between values, so this makes a new one."""
-
     value.type = _with_element(value.type, dtype)
 
 
@@ -110,7 +114,7 @@ def prune(graph: ir.Graph) -> bool:
     """Remove the nodes and initializers of a sorted graph that no output depends on, if any."""
     kept, size, changed = set(graph.outputs), len(graph) + len(graph.initializers), False
     for node in reversed(graph):
-        if any(value in kept or value.uses() for value in node.outputs):
+        if any(map(ir.Value.uses, node.outputs)) or not kept.isdisjoint(node.outputs):
             for nested in subgraphs(node):
                 changed |= prune(nested)
         else:

@@ -190,7 +190,7 @@ def _adopt(model: ir.Model, weights: _Weights) -> ir.Model:
 
     for root in (model.graph, *(function.graph for function in model.functions.values())):
         for graph in graphs(root):
-            for value in graph.initializers.values():
+            for value in graph.initializers.data.values():
                 if value.const_value is not None:
                     value.const_value = own(value.const_value)
             for node in graph:

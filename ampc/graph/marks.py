@@ -44,7 +44,7 @@ class Role(enum.Enum):
 
 
 def role(node: ir.Node) -> Role:
-    found: Role = node.meta.get(ROLE, Role.FORWARD)
+    found: Role = node.meta.data.get(ROLE, Role.FORWARD)  # a miss in meta.get is slow
     return found
 
 

@@ -6,14 +6,32 @@ whole model, Constant nodes hold tensors, CastLike is Cast, and values have infe
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ampc.graph import marks
-from ampc.graph.edit import forget_names, fresh_name, remove_node, set_attribute, value_like
+from ampc.graph.edit import (
+    forget_names,
+    fresh_name,
+    remember_names,
+    remove_node,
+    set_attribute,
+    value_like,
+)
 from ampc.graph.inference import infer_model
-from ampc.graph.query import describe, element_type, graphs, name_of, nodes, op_name, subgraphs
+from ampc.graph.query import (
+    describe,
+    element_type,
+    graphs,
+    name_of,
+    nodes,
+    op_name,
+    own_values,
+    subgraphs,
+)
 from ampc.graph.query import values as all_values
 from ampc.graph.tensors import SMALL, detached
 from ampc.graph.verify import InvalidGraph, check_limits
@@ -42,9 +60,10 @@ def normalize(model: ir.Model) -> None:
         _inline_functions(model)
     if not _is_sorted(model.graph, set()):
         _sort(model.graph)
-    _make_names_unique(model)
+    members = nodes(model.graph)
+    _make_names_unique(model, members)
     casts = []
-    for node in nodes(model.graph):
+    for node in members:
         if (op := op_name(node)) == "Constant":
             _simplify_constant(node)
         elif op == "CastLike":
@@ -159,17 +178,25 @@ def _locate_cycle(graph: ir.Graph) -> str:
     return ""
 
 
-def _make_names_unique(model: ir.Model) -> None:
-    seen: set[str] = set()
-    for value in all_values(model.graph):  # the main graph comes first, and keeps its names
-        if not value.name or value.name in seen:
-            value.name = fresh_name(model, value.name or "value")
-        seen.add(name_of(value))
-    model.meta.setdefault(marks.AS_GIVEN, (nodes(model.graph), seen))
-    for graph in graphs(model.graph):
+def _make_names_unique(model: ir.Model, members: list[ir.Node]) -> None:
+    scopes = list(graphs(model.graph))
+    named = [value for scope in scopes for value in own_values(scope)]
+    value_names, node_names = {value.name for value in named}, {node.name for node in members}
+    remember_names(model, filter(None, (*value_names, *node_names)))
+    if len(value_names) < len(named) or not all(value_names):
+        _rename_repeats(model, named)  # the main graph comes first, and keeps its names
+        value_names = {value.name for value in named}
+    model.meta.setdefault(marks.AS_GIVEN, (members, value_names))
+    for graph in scopes:
         graph.name = graph.name or fresh_name(model, "graph")
-        seen = set()
-        for node in graph:
-            if not node.name or node.name in seen:
-                node.name = fresh_name(model, node.name or f"node_{node.op_type}")
-            seen.add(name_of(node))
+        if len(node_names) < len(members) or not all(node_names):
+            _rename_repeats(model, graph)
+
+
+def _rename_repeats(model: ir.Model, items: Iterable[ir.Value] | Iterable[ir.Node]) -> None:
+    seen: set[str | None] = set()
+    for item in items:
+        if not item.name or item.name in seen:
+            hint = f"node_{item.op_type}" if isinstance(item, ir.Node) else "value"
+            item.name = fresh_name(model, item.name or hint)
+        seen.add(item.name)

@@ -27,7 +27,7 @@ def describe(node: ir.Node) -> str:
 
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
-    found = node.attributes.get(name)
+    found = node.attributes.data.get(name)
     return default if found is None else found.value
 
 
@@ -92,19 +92,18 @@ def nodes(graph: ir.Graph) -> list[ir.Node]:
 
 def values(graph: ir.Graph) -> list[ir.Value]:
     """Every named value, in all scopes."""
-    found: list[ir.Value] = []
-    for scope in graphs(graph):
-        found.extend(scope.inputs)
-        found += (value for value in scope.initializers.values() if not value.is_graph_input())
-        found += (value for node in scope for value in node.outputs if value.name)
-    return found
+    return [value for scope in graphs(graph) for value in own_values(scope)]
+
+
+def own_values(graph: ir.Graph) -> list[ir.Value]:
+    """The named values of this scope alone."""
+    found = list(graph.inputs)
+    found += [value for value in graph.initializers.data.values() if not value.is_graph_input()]
+    return found + [value for node in graph for value in node.outputs if value.name]
 
 
 def values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
-    """The values of this scope alone."""
-    found = [*graph.inputs, *graph.initializers.values()]
-    found += (value for node in graph for value in node.outputs if value.name)
-    return {name_of(value): value for value in found}
+    return {name_of(value): value for value in own_values(graph)}
 
 
 def captured(node: ir.Node) -> list[ir.Value]:

@@ -28,8 +28,6 @@ LOW_TYPES = {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
 LOW = frozenset(LOW_TYPES.values())
 FLOATS = LOW | {FLOAT, ir.DataType.DOUBLE}
 
-_BOUNDS = "ampc.bounds"
-
 SMALL = 1024
 """Tensors of up to this many elements are kept in memory and stored inline."""
 
@@ -75,8 +73,9 @@ def small_constant(value: ir.Value | None) -> Array | None:
 
 def scalar_constant(value: ir.Value | None) -> float | None:
     """The number in a constant of one element."""
-    array = small_constant(value)
-    if array is None or array.size != 1 or array.dtype.kind in "OSUc":
+    tensor = None if value is None else value.const_value
+    array = small_constant(value) if tensor is not None and tensor.size == 1 else None
+    if array is None or array.dtype.kind in "OSUc":
         return None
     return float(array.reshape(-1)[0])
 
@@ -85,31 +84,46 @@ def finite_bounds(value: ir.Value) -> tuple[float, float]:
     """The least and the greatest finite number in a stored float tensor, counting zero in."""
     tensor = value.const_value
     assert tensor is not None
-    known = value.meta.get(_BOUNDS)
-    if known is None or known[0] is not tensor:
-        array = tensor.values if type(tensor) is SparseTensor else tensor.numpy()
-        bounds = (float(array.min(initial=0)), float(array.max(initial=0)))
-        if not math.isfinite(bounds[0] - bounds[1]):
-            array = array[np.isfinite(array)]
-            bounds = (float(array.min(initial=0)), float(array.max(initial=0)))
-        known = value.meta[_BOUNDS] = (tensor, bounds)
-    found: tuple[float, float] = known[1]
-    return found
+    if type(tensor) is not DerivedTensor:
+        return _finite_bounds(tensor.values if type(tensor) is SparseTensor else tensor.numpy())
+    if tensor.bounds is None:  # it may have to be read from disk
+        tensor.bounds = _finite_bounds(tensor.numpy())
+    return tensor.bounds
+
+
+def _finite_bounds(array: Array) -> tuple[float, float]:
+    least, greatest = float(array.min(initial=0)), float(array.max(initial=0))
+    if math.isfinite(least) and math.isfinite(greatest):
+        return least, greatest
+    return _finite_bounds(array[np.isfinite(array)])
 
 
 def finite_peak(value: ir.Value) -> float:
-    return max(map(abs, finite_bounds(value)))
+    least, greatest = finite_bounds(value)
+    return max(greatest, -least)
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared_shape(dims: tuple[int, ...]) -> ir.Shape:
+    return ir.Shape(dims, frozen=True)
+
+
+def _shape_of(tensor: Any) -> Any:
+    """A tensor that is still a proto would make a new shape each time it is asked."""
+    if type(tensor) is ir.serde.TensorProtoTensor:
+        return _shared_shape(tuple(tensor.raw.dims))
+    return tensor.shape
 
 
 class DerivedTensor(ir.LazyTensor):
     """A tensor that stands for ``like``, with its name and notes, and is read on each use."""
 
-    __slots__ = ("_read", "size")
+    __slots__ = ("_read", "bounds", "size")
 
     def __init__(
         self, read: Callable[[], Array], like: Any, dtype: ir.DataType | None = None
     ) -> None:
-        shape = like.shape
+        shape = _shape_of(like)
         super().__init__(
             lambda: ir.Tensor(read()),
             dtype=dtype or like.dtype,
@@ -119,6 +133,7 @@ class DerivedTensor(ir.LazyTensor):
             metadata_props=dict(like.metadata_props) or None,
         )
         self._read = read
+        self.bounds: tuple[float, float] | None = None
         self.size = math.prod(shape.dims)  # type: ignore[misc]
 
     def numpy(self) -> Array:
@@ -160,9 +175,13 @@ def detached(tensor: Any) -> Any:
         return retyped(tensor, dtype)
     if dtype == ir.DataType.STRING:
         return ir.StringTensor(tensor.string_data(), shape=tensor.shape, name=tensor.name)
-    copy = DerivedTensor(lambda: tensor.numpy() if held is None else held, tensor, dtype)
-    held = tensor.numpy() if copy.size <= SMALL else None
-    return copy
+    dims = _shape_of(tensor).dims
+    if math.prod(dims) > SMALL:
+        return DerivedTensor(tensor.numpy, tensor, dtype)
+    # Plain floats, which most tensors are, need none of onnx-ir's unpacking.
+    raw = type(tensor) is ir.serde.TensorProtoTensor and dtype == FLOAT and tensor.raw.raw_data
+    held = np.frombuffer(raw, "<f4").reshape(dims) if raw else tensor.numpy()
+    return DerivedTensor(held.view, tensor, dtype)
 
 
 class WeightFile:

@@ -36,8 +36,8 @@ def _verify_graph(graph: ir.Graph, visible: dict[str, ir.Value], opsets: Mapping
     outer_count = len(visible)
 
     def define(value: ir.Value) -> None:
-        if value.name and visible.setdefault(value.name, value) is not value:
-            raise InvalidGraph(f"the name {value.name!r} is defined twice")
+        if (name := value.name) and visible.setdefault(name, value) is not value:
+            raise InvalidGraph(f"the name {name!r} is defined twice")
 
     for value in (*graph.inputs, *graph.initializers.values()):
         define(value)

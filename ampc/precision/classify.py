@@ -79,7 +79,7 @@ def _by_list(op: str, member_of: str | None, level: str) -> Decision | None:
 
 def _requirement(node: ir.Node) -> str | None:
     """Why a node of a training step is fp32 whatever the settings."""
-    if not node.meta:
+    if not node.meta.data:
         return None
     role = marks.role(node)
     if role in (Role.LOSS, Role.UPDATE):

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
 from ampc.graph import ops
 from ampc.graph.dims import dims_of
-from ampc.graph.query import operand, operands, subgraphs
+from ampc.graph.query import operand, subgraphs
 from ampc.graph.tensors import is_readable
-from ampc.precision.cut import End, Term, When
+from ampc.precision.cut import FIXED, End, Term, When, fixed
 from ampc.precision.sites import Layout, Site
 
 LAUNCH = 2**20
@@ -25,18 +25,20 @@ _SYMBOL = 32  # stands for each size that is known only at run time
 _UNKNOWN = 2**16
 
 
-def cost_terms(layout: Layout, level: str, variable: Callable[[Site], int]) -> Iterator[Term]:
+def cost_terms(layout: Layout, level: str, site_ends: Sequence[End]) -> Iterator[Term]:
+    """The costs that are open to choice, given each site's variable or its settled type."""
     folded: set[ir.Value] = set()  # the runtime computes these once, when it loads the model
-    for site in layout.sites:
-        varying = [v for v in operands(site.node) if v not in folded and not is_readable(v)]
-        if not varying and site.node.inputs and not subgraphs(site.node):
+    for site, own in zip(layout.sites, site_ends, strict=True):
+        if _is_folded(site.node, folded):
             folded.update(site.writes)
-        elif traffic := _traffic(site):
-            yield Term(When.ANY_FP32, (variable(site),), _SAVED * traffic)
+        elif own not in FIXED and (traffic := _traffic(site)):
+            yield Term(When.ANY_FP32, (own,), _SAVED * traffic)
     for value, reads in layout.reads.items():
-        ends: list[End] = [
-            variable(end) if isinstance(end, Site) else _fixed(end) for _, end in reads
-        ]
+        ends = [site_ends[e.index] if isinstance(e, Site) else fixed(e) for _, e in reads]
+        writer = layout.writer.get(value)
+        source = fixed(layout.enters_low(value)) if writer is None else site_ends[writer.index]
+        if source in FIXED and FIXED.issuperset(ends):
+            continue
         size = elements(value)
         if is_readable(value):
             yield Term(When.ANY_FP32, tuple(ends), _STORED * size)
@@ -45,15 +47,16 @@ def cost_terms(layout: Layout, level: str, variable: Callable[[Site], int]) -> I
             # Parameters are cast all together: before each step, or at O2 after each update.
             is_o2 = level == "O2"
             yield Term(When.ANY_FP32 if is_o2 else When.ANY_LOW, tuple(ends), _CAST * size)
-        elif (writer := layout.writer.get(value)) is not None:
-            ends.append(variable(writer))
         else:
-            ends.append(_fixed(layout.enters_low(value)))
+            ends.append(source)
         yield Term(When.MIXED, tuple(ends), 1 if value in folded else LAUNCH + _CAST * size)
 
 
-def _fixed(low: bool) -> End:
-    return "low" if low else "fp32"
+def _is_folded(node: ir.Node, folded: set[ir.Value]) -> bool:
+    for value in node.inputs:
+        if value is not None and value not in folded and not is_readable(value):
+            return False
+    return bool(node.inputs) and not subgraphs(node)
 
 
 def _traffic(site: Site) -> int:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 End = int | Literal["low", "fp32"]
 """A variable, or a type that is fixed."""
+
+FIXED: frozenset[End] = frozenset({"low", "fp32"})
 
 _SOURCE, _SINK = 0, 1  # the side of the 16-bit variables, and that of the fp32 ones
 _UNCUTTABLE = 2**30  # SciPy's capacities wrap silently at 2**31
@@ -29,26 +31,25 @@ class Term(NamedTuple):
     cost: int
 
 
-def cheapest(terms: Iterable[Term], settled: Mapping[int, bool]) -> dict[int, bool]:
-    """Whether each open variable is 16-bit. Among equally cheap choices, as few as can be."""
+def fixed(low: bool) -> End:
+    return "low" if low else "fp32"
+
+
+def cheapest(terms: Iterable[Term]) -> dict[int, bool]:
+    """Whether each variable is 16-bit. Among equally cheap choices, as few as can be."""
     network = _Network()
     for when, ends, cost in terms:
-        kinds = {end == "low" if isinstance(end, str) else settled.get(end) for end in ends}
-        if None not in kinds:
+        free = [network.vertex(end) for end in dict.fromkeys(ends) if isinstance(end, int)]
+        if not free:
             continue
-        free = [
-            network.vertex(end)
-            for end in dict.fromkeys(ends)
-            if isinstance(end, int) and end not in settled
-        ]
-        if when is When.MIXED and kinds == {None} and len(free) <= 2:
+        if when is When.MIXED and len(free) <= 2 and FIXED.isdisjoint(ends):
             if len(free) == 2:
                 network.edges += [(free[0], free[1], cost), (free[1], free[0], cost)]
             continue
         # "Mixed" is "any is fp32" plus "any is 16-bit", less a constant.
-        if when is not When.ANY_LOW and False not in kinds:
+        if when is not When.ANY_LOW and "fp32" not in ends:
             network.charge_if_any_fp32(free, cost)
-        if when is not When.ANY_FP32 and True not in kinds:
+        if when is not When.ANY_FP32 and "low" not in ends:
             network.charge_if_any_low(free, cost)
     low = network.source_side()
     return {variable: vertex in low for variable, vertex in network.vertices.items()}

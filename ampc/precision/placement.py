@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ampc.graph.tensors import is_readable
 from ampc.precision.costs import cost_terms
-from ampc.precision.cut import cheapest
+from ampc.precision.cut import cheapest, fixed
 from ampc.precision.fusions import fused_groups
 from ampc.precision.plan import Classification, Decision, Groups, Plan
 from ampc.precision.sites import Layout, Site
@@ -27,8 +27,9 @@ def place(found: Classification, placement: str, level: str) -> Plan:
     if len(settled) < len(layout.sites):
         _tie_fusions(layout, groups, settled, everything=placement == "optimal")
         if placement == "optimal":
-            terms = cost_terms(layout, level, lambda site: groups.leader(site.index))
-            settled |= cheapest(terms, settled)
+            leaders = map(groups.leader, range(len(layout.sites)))
+            ends = [fixed(settled[i]) if i in settled else i for i in leaders]
+            settled |= cheapest(cost_terms(layout, level, ends))
         else:
             _propagate(layout, groups, settled, placement, level)
     lowered, kept = (

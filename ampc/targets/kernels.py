@@ -49,8 +49,8 @@ class Target:
         if self.kernels is None:
             return None
         op = op_name(node)
-        reduces = attribute(node, "reduction", "none") != "none"
-        if op == "ScatterND" and dtype == ir.DataType.BFLOAT16 and reduces:
+        reduces = op == "ScatterND" and attribute(node, "reduction", "none") != "none"
+        if reduces and dtype == ir.DataType.BFLOAT16:
             return "its bfloat16 kernel fails when given a reduction"
         if op == "BatchNormalization" and attribute(node, "training_mode", 0):
             return "its kernel fails in training mode"

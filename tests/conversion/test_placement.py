@@ -48,9 +48,8 @@ def test_the_cut_is_the_cheapest_choice(scale):
             )
             for _ in range(14)
         ]
-        settled = {0: rng.random() < 0.5}
-        chosen = dict.fromkeys(range(7), False) | settled | cheapest(terms, settled)
-        assert cost(terms, chosen) == least_cost(terms, settled, range(1, 7))
+        chosen = dict.fromkeys(range(7), False) | cheapest(terms)
+        assert cost(terms, chosen) == least_cost(terms, {}, range(7))
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -66,7 +65,7 @@ def test_a_graph_gets_its_cheapest_plan(seed):
     context = Context(load_normalized(parse(text)), Settings(level="O1"))
     run_passes(context, [Call("place")])
     found, plan = context.get(Classification), context.get(Plan)
-    terms = list(cost_terms(found.layout, "O1", lambda site: site.index))
+    terms = list(cost_terms(found.layout, "O1", range(len(found.layout.sites))))
     settled = {index: decision.low for index, decision in enumerate(found.decisions) if decision}
     free = [index for index in range(len(plan.decisions)) if index not in settled]
     assert cost(terms, [d.low for d in plan.decisions]) == least_cost(terms, settled, free)

@@ -43,7 +43,11 @@ class Scene:
 
     def forward(self, *ops: str) -> Iterator[Site]:
         """Sites of these ops outside the backward pass, where the loss scaler guards the range."""
-        return (s for s in self.layout.with_op(*ops) if marks.role(s.node) != marks.Role.BACKWARD)
+        return (site for site in self.layout.with_op(*ops) if site not in self._backward)
+
+    @functools.cached_property
+    def _backward(self) -> set[Site]:
+        return {s for s in self.layout.sites if marks.role(s.node) is marks.Role.BACKWARD}
 
     def upstream(self, values: Iterable[ir.Value], enter: SiteTest) -> list[Site]:
         """The sites that ``values`` are computed by, as far back as ``enter`` allows."""

@@ -14,13 +14,10 @@ _SMALL_STEP = 1.001e-2
 _ADDITIONS = ("Add", "Sub", "Sum")
 
 
-def _is_scaled_down(scene: Scene, value: ir.Value) -> bool:
-    site = scene.layout.writer.get(value)
-    if site is None:
-        return False
+def _scales_down(site: Site) -> bool:
     if site.op == "Div":
         return abs(scalar_constant(operand(site.node, 1)) or 0) * _SMALL_STEP >= 1
-    return site.op == "Mul" and any(0 < abs(n) <= _SMALL_STEP for n in scalar_operands(site))
+    return any(0 < abs(n) <= _SMALL_STEP for n in scalar_operands(site))
 
 
 def _carries_on(site: Site) -> bool:
@@ -29,8 +26,9 @@ def _carries_on(site: Site) -> bool:
 
 @rule("update")
 def small_update(scene: Scene) -> Findings:
-    for site in scene.forward(*_ADDITIONS):
-        small = [_is_scaled_down(scene, value) for value in site.inputs]
+    scaled = {v for s in scene.layout.with_op("Mul", "Div") if _scales_down(s) for v in s.writes}
+    for site in scene.forward(*_ADDITIONS) if scaled else ():
+        small = [value in scaled for value in site.inputs]
         bases = [v for v, is_small in zip(site.inputs, small, strict=True) if not is_small]
         if any(small) and any(scalar_constant(value) is None for value in bases):
             after = scene.downstream(site.writes, _carries_on, lambda s: s.op != "Sub")
