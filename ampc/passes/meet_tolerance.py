@@ -44,10 +44,8 @@ def run(context: Context, *, tolerance: float | None = None) -> None:
     plan = context.get(Plan)
     errors = searcher.measure(plan)
     if _WORTH_REDRAWING * limit < _worst(errors) <= limit:
-        batches, too_close = [_worst_batch(errors)], _TOO_CLOSE * limit
-        is_risky = searcher.risk(plan, batches, too_close) > too_close
-        safer = searcher.repair(plan, batches) if is_risky else None
-        if safer is not None and _is_nearly_as_low(safer, plan):
+        safer = searcher.with_margin(plan, [_worst_batch(errors)])
+        if safer is not None:
             plan, errors = safer, searcher.measure(safer)
     worst_batches: set[int] = set()
     while _worst(errors) > limit:
@@ -69,10 +67,8 @@ def _worst_batch(errors: list[list[OutputError]]) -> int:
     return max(range(len(errors)), key=lambda index: worst_error(errors[index]))
 
 
-def _is_nearly_as_low(plan: Plan, other: Plan) -> bool:
-    products = list(plan.layout.with_op(*LOW_OPS))
-    own, others = (sum(work(s.node) for s in products if each.is_low(s)) for each in (plan, other))
-    return own >= (1 - _WORK_FOR_A_MARGIN) * others
+def _low_work(plan: Plan) -> float:
+    return sum(work(site.node) for site in plan.layout.with_op(*LOW_OPS) if plan.is_low(site))
 
 
 class _Searcher:
@@ -100,19 +96,33 @@ class _Searcher:
         self.context.progress(f"run {self.runs}: error {error:.2g} with {count} nodes in 16 bits")
         return error
 
-    def repair(self, plan: Plan, batches: Sequence[int]) -> Plan | None:
-        """A plan that passes on ``batches`` with room to spare. None if no plan can."""
+    def with_margin(self, plan: Plan, batches: Sequence[int]) -> Plan | None:
+        """A safer form of a plan that only just passes. None if none is needed, or cheap."""
+        too_close = _TOO_CLOSE * self.limit
+        if self.risk(plan, batches, too_close) <= too_close:
+            return None
+        least_work = (1 - _WORK_FOR_A_MARGIN) * _low_work(plan)
+        for share in (_AIM, _TOO_CLOSE):  # a narrow margin is better than none
+            if (safer := self.repair(plan, batches, share, least_work)) is not None:
+                return safer
+        return None
+
+    def repair(
+        self, plan: Plan, batches: Sequence[int], share: float = _AIM, least_work: float = 0
+    ) -> Plan | None:
+        """A plan within ``share`` of the limit on ``batches``, with ``least_work`` in 16 bits."""
         found = self.context.get(Classification)
         units = suspects(found, plan)
         all_kept = plan.keeping({site for unit in units for site in unit}, self.blamed)
         if not units or (floor := self.risk(all_kept, batches, self.limit)) > self.limit:
             return None
-        aim = floor + _AIM * (self.limit - floor)
+        aim = floor + share * (self.limit - floor)
         kept = blame(
             units,
             lambda sites, most: self.risk(plan.keeping(sites, self.blamed), batches, most),
             floor,
             aim,
+            lambda sites: _low_work(plan.keeping(sites, self.blamed)) >= least_work,
         )
         if not kept:
             return None

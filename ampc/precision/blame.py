@@ -33,12 +33,19 @@ def suspects(found: Classification, plan: Plan) -> list[Unit]:
     ]
 
 
-def blame(units: Sequence[Unit], error_keeping: Trial, floor: float, aim: float) -> set[Site]:
+def blame(
+    units: Sequence[Unit],
+    error_keeping: Trial,
+    floor: float,
+    aim: float,
+    is_affordable: Callable[[set[Site]], bool],
+) -> set[Site]:
     """Sites whose return to fp32 leaves an error within ``aim``. Returning all leaves ``floor``.
 
     Starting from all in fp32, stretches of the graph are lowered while the error allows, and
     halved where it does not. Matrix products go first, since they gain most. Every state that is
-    kept has passed, so running out of trials only leaves more in fp32.
+    kept has passed, so running out of trials only leaves more in fp32. The search gives up, with no
+    sites, as soon as the products that it has to keep are not affordable.
     """
     kept = {site for unit in units for site in unit}
     heavy = [unit for unit in units if not all(map(is_light, unit))]
@@ -59,4 +66,6 @@ def blame(units: Sequence[Unit], error_keeping: Trial, floor: float, aim: float)
                 middle = (start + end) // 2
                 heapq.heappush(stretches, (start - middle, start, middle))
                 heapq.heappush(stretches, (middle - end, middle, end))
+        if not is_affordable(kept):
+            return set()
     return kept

@@ -92,6 +92,29 @@ def test_only_the_culprits_return_to_fp32_in_logarithmic_runs(length):
     assert result.report.check.runs <= 2 * math.log2(length) + 6
 
 
+def rotations_and_a_squeeze(squeeze):
+    """Forty products that add equal errors, then two whose error grows with the squeeze."""
+    turns = [np.linalg.qr(normal(64, 64, seed=seed))[0] for seed in range(41)]
+    squeezing = turns[0] * np.repeat([1, 1 / squeeze], 32) @ turns[0].T
+    weights = [*turns[1:], squeezing, np.linalg.inv(squeezing)]
+    lines = " ".join(f"t{i + 1} = MatMul(t{i}, w{i})" for i in range(42))
+    model = parse(f"g (float[64, 64] t0) => (float[64, 64] t42) {{ {lines} }}")
+    return with_weights(model, **{f"w{i}": w for i, w in enumerate(weights)})
+
+
+@pytest.mark.parametrize(
+    ("squeeze", "returned", "most_used"),
+    [(40, {"t41", "t42"}, 0.6), (9, {"t41", "t42"}, 0.8), (1, set(), 0.91)],
+    ids=["wide", "narrow", "too dear"],
+)
+def test_a_result_that_only_just_passes_gets_the_margin_that_is_cheap(squeeze, returned, most_used):
+    model, feeds = rotations_and_a_squeeze(squeeze), {"t0": normal(64, 64, seed=99)}
+    tolerance = convert(model, data=feeds, tolerance=1).report.error / 0.9
+    result = convert(model, data=feeds, tolerance=tolerance)
+    assert {name for name, (_, why) in decisions(result).items() if why == "tolerance"} == returned
+    assert result.report.error <= most_used * tolerance
+
+
 def test_the_search_shows_progress_and_a_failure_exits_with_one(cli, tmp_path):
     model, feeds = with_a_cancellation(8, place=5)
     path, data = tmp_path / "model.onnx", tmp_path / "feeds.npz"
