@@ -28,9 +28,12 @@ PARAMETERS = "ampc.parameters"
 """In ``model.meta``: the names of the trained inputs. One that all nodes read in 16 bits is given
 that type by the cast pass. Until the step is finished, each holds its starting value."""
 
-AS_GIVEN = "ampc.as_given"
-"""In ``model.meta``: the nodes and the tensor names that the model had, for users' globs to match
-even after a rewrite has dropped them."""
+GIVEN_NODES = "ampc.given_nodes"
+"""In ``model.meta``: the nodes that the model had, for users' globs to match even after a rewrite
+has dropped them."""
+
+GIVEN_TENSORS = "ampc.given_tensors"
+"""In ``model.meta``: likewise, the names of its tensors."""
 
 ANY_TYPE_OUTPUTS = "ampc.any_type_outputs"
 """In ``model.meta``: the names of outputs that may have whichever float type they come in."""

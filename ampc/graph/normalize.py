@@ -186,7 +186,8 @@ def _make_names_unique(model: ir.Model, members: list[ir.Node]) -> None:
     if len(value_names) < len(named) or not all(value_names):
         _rename_repeats(model, named)  # the main graph comes first, and keeps its names
         value_names = {value.name for value in named}
-    model.meta.setdefault(marks.AS_GIVEN, (members, value_names))
+    model.meta.setdefault(marks.GIVEN_NODES, members)
+    model.meta.setdefault(marks.GIVEN_TENSORS, value_names)
     for graph in scopes:
         graph.name = graph.name or fresh_name(model, "graph")
         if len(node_names) < len(members) or not all(node_names):

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from ampc.graph import wire
 from ampc.graph.load import HAD_EXTERNAL_DATA, SOURCES
 from ampc.graph.protos import proto_graphs, restore_maps, sparse_proto
-from ampc.graph.query import CONTROL_FLOW, graphs, name_of, subgraphs
+from ampc.graph.query import graphs, name_of, subgraphs
 from ampc.graph.tensors import SMALL, SparseTensor
 from ampc.support.files import PathLike, writing
 
@@ -34,10 +34,10 @@ def stored_bytes(model: ir.Model) -> int:
 def _graph_bytes(graph: ir.Graph) -> int:
     total, tensors = 0, [value.const_value for value in graph.initializers.data.values()]
     for node in graph:
-        if (op := node.op_type) == "Constant":
+        if node.op_type == "Constant":
             tensors.append(node.outputs[0].const_value)
-        elif op in CONTROL_FLOW or node.domain:
-            total += sum(map(_graph_bytes, subgraphs(node)))
+        elif nested := subgraphs(node):
+            total += sum(map(_graph_bytes, nested))
     for tensor in tensors:
         if type(tensor) is SparseTensor:
             total += tensor.values.nbytes + tensor.indices.nbytes

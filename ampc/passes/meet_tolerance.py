@@ -97,7 +97,7 @@ class _Searcher:
         return error
 
     def with_margin(self, plan: Plan, batches: Sequence[int]) -> Plan | None:
-        """A safer form of a plan that only just passes. None if none is needed, or cheap."""
+        """A safer form of a plan that only just passes, if one is needed and costs little."""
         too_close = _TOO_CLOSE * self.limit
         if self.risk(plan, batches, too_close) <= too_close:
             return None

@@ -31,7 +31,7 @@ def matching_nodes(model: ir.Model, patterns: Sequence[str], setting: str) -> se
     if not patterns:
         return set()
     labelled = {node: labels(node) for node in nodes(model.graph)}
-    given, _ = model.meta.get(marks.AS_GIVEN, ((), ()))
+    given = model.meta.get(marks.GIVEN_NODES, ())
     known = {label for found in (*labelled.values(), *map(labels, given)) for label in found}
     matched = select(patterns, known, setting, "node or scope")
     return {node for node, found in labelled.items() if not matched.isdisjoint(found)}
@@ -48,7 +48,7 @@ class Choices:
         self._kept_tensors: set[str] = set()
         if op_lists.fp32_tensors:
             names = {name_of(value) for value in values(model.graph)}
-            names.update(model.meta.get(marks.AS_GIVEN, ((), ()))[1])
+            names.update(model.meta.get(marks.GIVEN_TENSORS, ()))
             self._kept_tensors = select(op_lists.fp32_tensors, names, "fp32_tensors", "tensor")
 
     def objection(self, site: Site) -> str | None:
