@@ -46,8 +46,6 @@ class Figures:
     curves: list[list[float]] = field(default_factory=list)
     """At O0, then at each mixed level."""
     skips: list[int] = field(default_factory=list)
-    own: list[float] = field(default_factory=list)
-    """PyTorch's fp32 error against its float64, and its cosine under autocast, where measured."""
     on_cpu: list[float] = field(default_factory=list)
 
     @property
@@ -102,8 +100,6 @@ def measure_model(bench: Bench, name: str, device: str) -> Figures:
         dict(np.load(folder / f"{f}.npz")) for f in ("gradients", "batch0", "batch1")
     )
     figures = Figures(len(expected))
-    if (folder / "own.npz").exists():
-        figures.own = [float(number) for number in np.load(folder / "own.npz").values()]
 
     def compiled(model: Path, level: str, dtype: str, is_run: bool = False) -> ampc.Step:
         say(f"{name}: {model.parent.name} at {level} in {dtype}")
@@ -151,12 +147,6 @@ def tabulate(found: Mapping[str, Figures]) -> Result:
             )
             for k, f in found.items()
         ],
-    )
-    result.blocks += (
-        f"On {name}, PyTorch's own fp32 gradient is {f.own[0]:.1e} from its float64 one, and its "
-        f"gradient under `torch.autocast` in fp16 has a cosine of {f.own[1]:.5f} with its fp32 one."
-        for name, f in found.items()
-        if f.own
     )
     if tuned:
         result.table(

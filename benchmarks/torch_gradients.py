@@ -6,7 +6,6 @@ PyTorch's gradient on the first. It runs in the peers' environment.
 
 from __future__ import annotations
 
-import copy
 import sys
 from pathlib import Path
 
@@ -18,8 +17,6 @@ import transformers
 from models.corpus import AXES, CORPUS, GERMAN, OPSET, Exported, Feeds, tokenize, typed_sentences
 
 IGNORED = -100
-ILL_CONDITIONED = ("resnet50",)
-"""Models for which PyTorch is also compared with itself."""
 SOURCES = {name: entry for name, entry in CORPUS.items() if isinstance(entry, Exported)} | {
     "minilm": Exported(
         "sentence-transformers/all-MiniLM-L6-v2", typed_sentences, "AutoModel", "last_hidden_state"
@@ -69,17 +66,6 @@ def gradient(
     return torch.cat([p.grad.ravel() for p in model.parameters() if p.grad is not None]) / scale
 
 
-def own_figures(
-    model: Wrapper, inputs: list[torch.Tensor], labels: torch.Tensor, exact: torch.Tensor
-) -> tuple[float, float]:
-    """PyTorch's fp32 error against its float64, and its cosine under autocast."""
-    wide = gradient(copy.deepcopy(model).double(), [x.double() for x in inputs], labels)
-    with torch.autocast("cpu", torch.float16):
-        mixed = gradient(copy.deepcopy(model), inputs, labels, scale=256)
-    cosine = torch.cosine_similarity(mixed.double(), exact.double(), dim=0)
-    return float((exact - wide).norm() / wide.norm()), float(cosine)
-
-
 def main(name: str, folder: Path) -> None:
     entry = SOURCES[name]
     batches = [entry.feeds(entry.repo, held_out) for held_out in (False, True)]
@@ -90,10 +76,7 @@ def main(name: str, folder: Path) -> None:
     for index, (feeds, output) in enumerate(zip(batches, outputs, strict=True)):
         feeds["labels"] = labels_for(entry, feeds, output, bool(index))
         np.savez(folder / f"batch{index}.npz", **feeds)
-    labels = torch.from_numpy(batches[0]["labels"])
-    exact = gradient(model, tensors[0], labels)
-    if name in ILL_CONDITIONED:
-        np.savez(folder / "own.npz", *own_figures(model, tensors[0], labels, exact))
+    gradient(model, tensors[0], torch.from_numpy(batches[0]["labels"]))
     path = folder / "model.onnx"
     with torch.no_grad():
         torch.onnx.export(
