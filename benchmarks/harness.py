@@ -10,7 +10,7 @@ import platform
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
@@ -33,6 +33,7 @@ FLAGS = {
 }
 """The ways in which ampc converts."""
 NOT_ON_THE_NULL_DEVICE = {"piper"}  # its shapes depend on computed values
+TURNS = 5  # on a shared machine, single runs can differ by half
 
 Command = Sequence[str | Path]
 
@@ -71,6 +72,12 @@ def machine() -> str:
         f"{platform.system()}, Python {platform.python_version()}, "
         f"ampc {metadata.version('ampc')}"
     )
+
+
+def _median(runs: Sequence[Run], time: Callable[[Run], float]) -> Run:
+    """One that failed stands for them all."""
+    failed = [run for run in runs if run.status]
+    return failed[0] if failed else sorted(runs, key=time)[len(runs) // 2]
 
 
 def _digest(files: Iterable[Path]) -> str:
@@ -140,6 +147,11 @@ class Bench:
             say(f"    exit status {cost['status']}: {done.stderr.strip()[-400:]}")
             return Run(cost["status"], FAILED, FAILED)
         return Run(**cost, stdout=done.stdout)
+
+    def in_turns(self, commands: Sequence[Command], time: Callable[[Run], float]) -> list[Run]:
+        """Each command's median run. They alternate, so that a slow spell falls on all alike."""
+        turns = [[self.run(command) for command in commands] for _ in range(TURNS)]
+        return [_median(runs, time) for runs in zip(*turns, strict=True)]
 
     def peer(self, module: str, *arguments: str | Path) -> Command:
         return [self.peer_python, "-m", f"benchmarks.{module}", *arguments]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,6 @@ from benchmarks.harness import AMPC, Bench, Run
 from benchmarks.results import Result, Target, joined
 
 NODE_COUNTS = (10_000, 100_000)
-TURNS = 5  # walking a large graph waits on memory, so single runs differ by a fifth
 GIGABYTES = (1, 4)
 SIDE = 4096  # a square of fp32 is then 64 MiB
 
@@ -70,12 +68,6 @@ def heavy_imports_of_help() -> list[str]:
     return sorted(imported & {"onnx", "onnxruntime"})
 
 
-def median_run(runs: Sequence[Run]) -> Run:
-    """By CPU time. One that failed stands for them all."""
-    failed = (run for run in runs if run.status)
-    return next(failed, sorted(runs, key=lambda run: run.cpu_s)[len(runs) // 2])
-
-
 def measure(bench: Bench) -> Result:
     ours: dict[int, Run] = {}
     theirs: dict[int, Run] = {}
@@ -86,8 +78,7 @@ def measure(bench: Bench) -> Result:
         for count in NODE_COUNTS:
             write_deep_model(count, model)
             commands = (convert, bench.peer("peers", "ort", model, out))
-            turns = [[bench.run(command) for command in commands] for _ in range(TURNS)]
-            ours[count], theirs[count] = map(median_run, zip(*turns, strict=True))
+            ours[count], theirs[count] = bench.in_turns(commands, lambda run: run.cpu_s)
         for gigabytes in GIGABYTES:
             write_heavy_model(gigabytes, model)
             heavy[f"{gigabytes} GiB"] = bench.run(convert)

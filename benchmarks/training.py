@@ -35,10 +35,12 @@ def compiled(bench: Bench, name: str, level: str) -> Path | None:
 
 def side_by_side(bench: Bench, name: str, level: str, device: str) -> tuple[Run, Run]:
     """ampc's run of a workload, and PyTorch's."""
-    step = compiled(bench, name, level)
+    step, peer = compiled(bench, name, level), bench.peer("torch_steps", name, device)
+    if step is None:
+        return Run(2, FAILED, FAILED), bench.run(peer)
     command = [sys.executable, "-m", "benchmarks.ampc_steps", name, str(step), device]
-    ours = bench.run(command) if step else Run(2, FAILED, FAILED)
-    return ours, bench.run(bench.peer("torch_steps", name, device))
+    ours, theirs = bench.in_turns((command, peer), lambda run: run.figure("ms"))
+    return ours, theirs
 
 
 def update_launches(bench: Bench, tensors: int) -> float:
