@@ -1,8 +1,8 @@
 """Optimizers, weight decay, gradient clipping and learning-rate schedules."""
 
-from ampc.training.clipping import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
-from ampc.training.optimizers import SGD, Adam, AdamW, L1Decay, L2Decay, Momentum
-from ampc.training.schedules import Cosine, Linear, StepDecay, Warmup
+from ampc.step.schedules import Cosine, Linear, StepDecay, Warmup
+from ampc.training.optim.clipping import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
+from ampc.training.optim.optimizers import SGD, Adam, AdamW, L1Decay, L2Decay, Momentum
 
 __all__ = [
     "SGD",

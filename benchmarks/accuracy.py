@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ampc.graph.load import load_model
+from ampc.graph.io.load import load_model
 from ampc.graph.normalize import normalize
 from ampc.graph.query import element_type, nodes
 from ampc.graph.tensors import LOW
+from ampc.runtime.devices import emulating
 from ampc.runtime.runner import Runner
 from ampc.support.errors import AmpcError
 from benchmarks.harness import AMPC, PEERS, Bench, say
@@ -44,7 +45,7 @@ def judge(path: Path | None, source: Path, batches: list[dict], expected: list[l
     try:
         model = load_model(path)
         normalize(model)
-        runner = Runner(model)
+        runner = Runner(model, emulating())
         outputs = [list(runner.run(batch).values()) for batch in batches]
     except AmpcError as error:
         say(f"  {path} does not run: {error}")

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 import ampc
-from ampc.graph.save import save_model
+from ampc.graph.io.save import save_model
 from benchmarks.harness import ROOT, Bench, Run
 from benchmarks.results import FAILED, Result, Target, joined
 from benchmarks.workloads import EXPORTED, LEARNING_RATE, WORKLOADS, batch

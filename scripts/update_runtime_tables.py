@@ -2,20 +2,23 @@
 
     make tables
 
-Writes the CUDA provider's kernel registry and the signatures of ONNX Runtime's own ops. The CUDA
-provider must load, on a GPU or on the null device (which `make tables` sets up).
+Writes the CUDA and WebGPU providers' kernel registries and the signatures of ONNX Runtime's own
+ops. The CUDA provider must load, on a GPU or on the null device (which `make tables` sets up).
 """
 
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnxruntime
+import onnxruntime_ep_webgpu as webgpu
 from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 PACKAGE = Path(__file__).parent.parent / "ampc"
@@ -28,11 +31,11 @@ def qualified(domain: str, op: str) -> str:
     return f"{domain}.{op}" if domain else op
 
 
-def cuda_kernels() -> dict[str, Any]:
+def kernel_table(registered: Iterable[Any]) -> dict[str, Any]:
     """Per op: the versions of each kernel, and the float types of each of its type variables."""
     ops = defaultdict(list)
-    for kernel in native.get_all_opkernel_def():
-        if kernel.provider == "CUDAExecutionProvider" and kernel.domain in ("", "com.microsoft"):
+    for kernel in registered:
+        if kernel.domain in ("", "com.microsoft"):
             since, until = kernel.version_range
             types = {v: sorted(FLOATS & set(t)) for v, t in sorted(kernel.type_constraints.items())}
             entry = [since, None if until == OPEN_END else until, types]
@@ -66,11 +69,20 @@ def render(ops: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    kernels = cuda_kernels()
-    if not kernels:
+    cuda = [k for k in native.get_all_opkernel_def() if k.provider == "CUDAExecutionProvider"]
+    if not cuda:
         sys.exit("the CUDA provider did not load")
     root = Path(sys.argv[1]) if len(sys.argv) > 1 else PACKAGE
-    for name, ops in (("targets/cuda.json", kernels), ("graph/runtime_ops.json", runtime_ops())):
+    os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"  # listing kernels needs no adapter
+    onnxruntime.register_execution_provider_library("webgpu", webgpu.get_library_path())
+    tables = {
+        "targets/cuda/kernels.json": kernel_table(cuda),
+        "targets/webgpu/kernels.json": kernel_table(
+            native.get_registered_ep_kernel_defs(webgpu.get_ep_name())
+        ),
+        "graph/runtime_ops.json": runtime_ops(),
+    }
+    for name, ops in tables.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(render(ops), encoding="utf-8")
 

@@ -7,6 +7,7 @@ null_device                         the real CUDA provider without a GPU (null_d
     .call(function, *args)          runs a module-level function there, and returns its result
     .environment                    for a subprocess of one's own
 @pytest.mark.gpu                    runs only where a real CUDA device exists
+@pytest.mark.webgpu                 runs only where WebGPU has an adapter, real or software
 from tests.helpers import ...       parse, relative_error, case_names, and the data folders CASES,
                                     GOLDEN and TRAINING_GRAPHS
 from tests.null_device import counters      launches and copies so far, inside .call
@@ -21,6 +22,7 @@ from typing import NamedTuple
 
 import pytest
 
+from ampc.runtime.providers import webgpu_obstacle
 from tests.null_device import NullDevice, Unavailable, has_real_gpu
 
 NO_GPU = "needs a real CUDA device"
@@ -70,6 +72,8 @@ def null_device():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("webgpu") and (obstacle := webgpu_obstacle()):
+        pytest.skip(f"WebGPU is not available: {obstacle}")
     if item.get_closest_marker("gpu") and not has_real_gpu():
         pytest.skip(NO_GPU)
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from ampc.graph.load import load_model
+from ampc.graph.io.load import load_model
 from ampc.graph.normalize import normalize
 from ampc.graph.verify import verify
+from ampc.runtime.devices import emulating
 from ampc.runtime.runner import Runner
 from tests.helpers import parse
 
@@ -13,7 +14,7 @@ def run(proto, x):
     model = load_model(proto)
     normalize(model)
     verify(model)
-    return Runner(model).run({"x": np.float32([x])})["y"].item()
+    return Runner(model, emulating()).run({"x": np.float32([x])})["y"].item()
 
 
 def test_a_node_may_be_named_after_its_result():

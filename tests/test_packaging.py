@@ -25,7 +25,12 @@ def test_it_adds_only_ampc(wheel):
 def test_it_ships_every_file_of_the_package(wheel):
     files = (path for path in (ROOT / "ampc").rglob("*") if path.is_file())
     own = {path.relative_to(ROOT).as_posix() for path in files if path.suffix != ".pyc"}
-    needed = ("py.typed", "targets/cuda.json", "graph/runtime_ops.json", "report/assets/chart.js")
+    needed = (
+        "py.typed",
+        "targets/cuda/kernels.json",
+        "graph/runtime_ops.json",
+        "report/assets/chart.js",
+    )
     assert {f"ampc/{name}" for name in needed} <= own <= set(wheel.namelist())
 
 

@@ -8,16 +8,17 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ampc.graph.load import ModelSource
+from ampc.data.feeds import read_batches, required_inputs
+from ampc.graph.io.load import ModelSource
 from ampc.graph.query import element_type, name_of, op_name, values
 from ampc.passes.facts import Measurement
 from ampc.passes.manager import load_normalized
 from ampc.report.summary import measurement_table
 from ampc.runtime.calibration import CannotRun, record_baseline
 from ampc.runtime.compare import over_batches, worst_error
+from ampc.runtime.devices import resolve_device
 from ampc.runtime.divergence import trace_divergence
-from ampc.runtime.feeds import read_batches, required_inputs
-from ampc.runtime.session import RunError, resolve_device
+from ampc.runtime.session import RunError
 from ampc.support.errors import AmpcError, did_you_mean
 from ampc.support.settings import tolerance_for
 
@@ -53,26 +54,33 @@ def check(
     device: str = "auto",
 ) -> Comparison:
     """Run both models on ``data``, or on synthetic inputs, and compare their outputs."""
-    device = resolve_device(device)
     expected, actual = load_normalized(reference), load_normalized(candidate)
     _match_interfaces(expected, actual)
     is_bfloat16 = any(element_type(v) == ir.DataType.BFLOAT16 for v in values(actual.graph))
-    limit = tolerance_for("bfloat16" if is_bfloat16 else "float16", tolerance)
+    dtype = "bfloat16" if is_bfloat16 else "float16"
+    limit, resolved = tolerance_for(dtype, tolerance), resolve_device(device, "cuda", dtype)
     notes: list[str] = []
     batches = (
         None if data is None else read_batches(data, list(expected.graph.inputs), notes.append)
     )
     try:
-        baseline = record_baseline(expected, batches, device, lambda _: None)
+        baseline = record_baseline(expected, batches, resolved, lambda _: None)
     except CannotRun as error:
         raise AmpcError(f"the reference cannot be run: {error}") from error
     errors = baseline.errors(actual)
-    measured = Measurement(over_batches(errors), limit, len(baseline), baseline.synthetic, device)
+    measured = Measurement(
+        over_batches(errors),
+        limit,
+        len(baseline),
+        baseline.synthetic,
+        resolved.name,
+        resolved.method,
+    )
     overflow = divergence = None
     if not measured.passed:
         worst = max(range(len(errors)), key=lambda index: worst_error(errors[index]))
         with contextlib.suppress(RunError):  # the failure itself is already in the report
-            traced = trace_divergence(expected, actual, baseline.batch(worst)[0], device)
+            traced = trace_divergence(expected, actual, baseline.batch(worst)[0], resolved)
             overflow, divergence = traced.first_overflow, traced.first_above(limit)
     return Comparison(measured, _located(overflow), _located(divergence), notes)
 

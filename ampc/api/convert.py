@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ampc.api.result import Result, execute, with_warnings
-from ampc.graph.load import ModelSource
+from ampc.graph.io.load import ModelSource
 from ampc.passes.manager import Call
 from ampc.passes.pipeline import Pipeline
 from ampc.precision.op_lists import OpLists

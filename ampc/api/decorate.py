@@ -13,22 +13,22 @@ import onnx
 import onnx_ir as ir
 
 from ampc.api.result import Result, execute
-from ampc.graph.load import ModelSource, load_model
-from ampc.graph.save import save_model, to_proto
+from ampc.graph.io.load import ModelSource, load_model
+from ampc.graph.io.save import save_model, to_proto
 from ampc.passes.manager import Call, run_passes
 from ampc.passes.pipeline import Pipeline
 from ampc.passes.update import step_of
 from ampc.precision.op_lists import OpLists
+from ampc.step.step import Step
 from ampc.support.errors import AmpcError, AmpcWarning
 from ampc.support.files import PathLike
 from ampc.support.settings import PLACEMENTS, Settings, choose
 from ampc.training.backward import standalone_gradients
 from ampc.training.draft import Draft
-from ampc.training.optimizer_table import from_table, to_table
-from ampc.training.optimizers import Optimizer, require_flag
+from ampc.training.optim.optimizer_table import from_table, to_table
+from ampc.training.optim.optimizers import Optimizer, require_flag
 from ampc.training.request import DEFAULT_LOSS
 from ampc.training.scaling import Scaler, choose_scaling
-from ampc.training.step import Step
 from ampc.training.update import keeps_masters
 from ampc.training.weights import Weights
 

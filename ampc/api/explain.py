@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from ampc.api.extend import load_plugins
-from ampc.graph.load import ModelSource
+from ampc.graph.io.load import ModelSource
 from ampc.graph.query import element_type, name_of, nodes, op_name, results
 from ampc.graph.tensors import FLOAT, LOW, dtype_name
 from ampc.passes.context import Context

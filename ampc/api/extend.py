@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
+from ampc.graph.io.surgeon import edit_with_graphsurgeon
 from ampc.graph.normalize import normalize
 from ampc.graph.query import values
-from ampc.graph.surgeon import edit_with_graphsurgeon
 from ampc.passes.context import Context
 from ampc.passes.registry import BUILT_IN, register
-from ampc.precision.rules import RULES, Findings, Scene, rule
+from ampc.precision.rules import RULES, Findings, RuleContext, rule
 from ampc.support.errors import AmpcError, one_line
 from ampc.support.files import PathLike, existing_file
 
@@ -102,13 +102,13 @@ def safety_rule(name: str) -> Callable[[Function], Function]:
         wanted = inspect.signature(function).parameters
 
         @rule(name)
-        def apply(scene: Scene) -> Findings:
+        def apply(context: RuleContext) -> Findings:
             offered = {
-                "dtype": scene.layout.dtype,
-                "peaks": scene.ranges.peaks if scene.ranges else {},
+                "dtype": context.site_graph.dtype,
+                "peaks": context.ranges.peaks if context.ranges else {},
             }
             extras = {key: item for key, item in offered.items() if key in wanted}
-            for node in scene.layout.of_node:
+            for node in context.site_graph.of_node:
                 if why := _guarded(function, node, extras, name):
                     yield node, str(why)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from ampc.api.extend import load_plugins
 from ampc.api.result import Result, execute, with_warnings
-from ampc.graph.load import ModelSource
+from ampc.graph.io.load import ModelSource
 from ampc.passes.pipeline import Pipeline, checked_call, parse_calls, read_pipeline
 from ampc.passes.registry import find_pass
 from ampc.support.errors import AmpcError

@@ -10,8 +10,8 @@ from pathlib import Path
 import onnx
 
 from ampc.api.extend import load_plugins
-from ampc.graph.load import SOURCES, ModelSource, load_model
-from ampc.graph.save import output_files, save_model, to_proto
+from ampc.graph.io.load import SOURCES, ModelSource, load_model
+from ampc.graph.io.save import output_files, save_model, to_proto
 from ampc.passes.context import Context
 from ampc.passes.manager import Observer, collector_paused, run_passes
 from ampc.passes.pipeline import Pipeline

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ampc.graph.load import ModelSource
-from ampc.graph.save import save_model
-from ampc.runtime import trainer
+from ampc.graph.io.load import ModelSource
+from ampc.graph.io.save import save_model
 from ampc.support.files import PathLike
 from ampc.support.settings import Settings
+from ampc.trainer import trainer
 
 _FP32 = ("float32", "fp32", "f32", "float")
 

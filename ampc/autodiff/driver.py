@@ -12,10 +12,9 @@ import onnx_ir as ir
 
 from ampc.autodiff.expand import expand, infer_missing
 from ampc.autodiff.shapes import assume_shape, reshape_like, unbroadcast
-from ampc.autodiff.table import FLAT, RULES, Forward, as_list
+from ampc.autodiff.table import NO_GRADIENT, RULES, Forward, as_list
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
-from ampc.graph.dims import dims_of, static_dims
 from ampc.graph.query import (
     ancestors,
     captured,
@@ -27,6 +26,7 @@ from ampc.graph.query import (
     results,
     values_by_name,
 )
+from ampc.graph.shapes.dims import dims_of, static_dims
 from ampc.graph.tensors import FLOATS
 from ampc.support.errors import AmpcError, AmpcWarning, did_you_mean, listing
 
@@ -102,7 +102,7 @@ def dependents(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
 
 
 def _is_active(node: ir.Node, active: set[ir.Value]) -> bool:
-    return op_name(node) not in FLAT and not active.isdisjoint(reads(node))
+    return op_name(node) not in NO_GRADIENT and not active.isdisjoint(reads(node))
 
 
 def backpropagate(

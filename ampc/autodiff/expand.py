@@ -12,11 +12,11 @@ from ampc.autodiff.copying import copy_nodes
 from ampc.autodiff.table import EXPANSIONS, RULES, Forward, Gradients, as_list
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
-from ampc.graph.dims import dims_of
 from ampc.graph.edit import hand_over_name, remove_node
-from ampc.graph.inference import Inference
 from ampc.graph.query import op_name, results
 from ampc.graph.schemas import onnx_schema
+from ampc.graph.shapes.dims import dims_of
+from ampc.graph.shapes.inference import Inference
 
 
 def expand(model: ir.Model, node: ir.Node, warn: Callable[[str], None]) -> dict[ir.Value, ir.Value]:

@@ -9,10 +9,10 @@ from ampc.autodiff.rules.random import masked
 from ampc.autodiff.saving import SAVED
 from ampc.autodiff.shapes import assume_shape
 from ampc.graph.builder import Builder, Tensor
-from ampc.graph.dims import dims_of
 from ampc.graph.edit import set_attribute, value_like
 from ampc.graph.ops import is_random
 from ampc.graph.query import attribute, name_of
+from ampc.graph.shapes.dims import dims_of
 
 
 def one_iteration(b: Builder, whole: ir.Value, index: Tensor, like: ir.Value) -> Tensor:

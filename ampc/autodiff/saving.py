@@ -10,10 +10,10 @@ from ampc.autodiff.shapes import zeros
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.control_flow import ties
-from ampc.graph.dims import dims_of
 from ampc.graph.edit import fresh_name
 from ampc.graph.ops import is_random
 from ampc.graph.query import attribute, captured, name_of, nodes, subgraphs
+from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import BOOL
 from ampc.support.errors import AmpcError
 

@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
-from ampc.graph.dims import Dim, dims_of, is_cap_of, product
-from ampc.graph.symbolic import contents, known_ints
+from ampc.graph.shapes.dims import Dim, dims_of, is_cap_of, product
+from ampc.graph.shapes.symbolic import contents, known_ints
 from ampc.graph.tensors import INT64, SMALL
 from ampc.support.errors import AmpcError
 

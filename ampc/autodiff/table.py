@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from ampc.graph import marks, query
 from ampc.graph.builder import Builder, Tensor
-from ampc.graph.dims import dims_of
-from ampc.graph.symbolic import known_ints
+from ampc.graph.shapes.dims import dims_of
+from ampc.graph.shapes.symbolic import known_ints
 from ampc.support.errors import AmpcError
 
 Gradients = Tensor | Sequence[Tensor | None] | None
@@ -81,7 +81,7 @@ RULES: dict[str, Rule] = {}
 EXPANSIONS: dict[str, Callable[[Forward], Gradients]] = {}
 """Each builds a node's results from other ops, or returns None to leave the node to its rule."""
 
-FLAT: set[str] = set()
+NO_GRADIENT: set[str] = set()
 """Ops whose results do not change with a small change of their operands."""
 
 
@@ -101,7 +101,7 @@ def gradient_rule(
         for name in _names(op_types, domain):
             RULES[name] = Rule(body, broadcasts)
             EXPANSIONS.pop(name, None)
-            FLAT.discard(name)
+            NO_GRADIENT.discard(name)
         return body
 
     return register

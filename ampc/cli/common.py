@@ -15,17 +15,19 @@ Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model.", s
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 Dtype = Annotated[str, typer.Option(help="float16 or bfloat16.")]
 Level = Annotated[str, typer.Option(help="O0, OD, O1 or O2.")]
-Target = Annotated[str, typer.Option(help="cuda, or onnx for whatever the schemas allow.")]
+Target = Annotated[str, typer.Option(help="cuda, webgpu, or onnx for whatever the schemas allow.")]
 OptionalDtype = Annotated[str | None, typer.Option(help="float16 (the default) or bfloat16.")]
 OptionalLevel = Annotated[str | None, typer.Option(help="O0, OD, O1 or O2 (the default).")]
 OptionalTarget = Annotated[
-    str | None, typer.Option(help="cuda (the default), or onnx for whatever the schemas allow.")
+    str | None, typer.Option(help="cuda (the default), webgpu, or onnx for any runtime.")
 ]
 Tolerance = Annotated[
     float | None, typer.Option(help="Largest relative error: 1e-2 for fp16, 5e-2 for bf16.")
 ]
 KeepOpset = Annotated[bool, typer.Option("--keep-opset", help="Never raise the model's opset.")]
-Device = Annotated[str, typer.Option(help="auto, cuda (never falls back) or cpu (emulates).")]
+Device = Annotated[
+    str, typer.Option(help="auto, cuda or webgpu (which never fall back), or cpu (emulates).")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Data = Annotated[
     list[Path] | None, typer.Option(metavar="FEEDS...", help="Inputs: files or folders of arrays.")

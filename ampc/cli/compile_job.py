@@ -14,10 +14,10 @@ from ampc.cli.common import print_json, status_line
 from ampc.cli.compile_settings import read_settings
 from ampc.report.terminal import say, show_table, show_warnings
 from ampc.report.text import show_report
+from ampc.step.manifest import GOOD_STEPS
+from ampc.step.step import Step, state_path
 from ampc.support.errors import AmpcError, AmpcWarning, listing
 from ampc.support.files import check_outputs
-from ampc.training.manifest import GOOD_STEPS
-from ampc.training.step import Step, state_path
 
 
 def run(flags: Mapping[str, Any]) -> None:

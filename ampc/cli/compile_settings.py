@@ -13,7 +13,7 @@ from ampc.cli import common
 from ampc.precision.op_lists import OpLists
 from ampc.support.config import as_names, as_table, check_format, check_keys, read_toml
 from ampc.support.errors import AmpcError
-from ampc.training.optimizer_table import from_table
+from ampc.training.optim.optimizer_table import from_table
 
 FORMAT = 1
 

@@ -12,13 +12,14 @@ _PACKAGES = ("onnx", "onnx-ir", "onnx-graphsurgeon", "numpy", "scipy", "mpi4py")
 def command(as_json: common.AsJson = False) -> None:
     """Versions, providers, and what stands between this machine and CUDA."""
     from ampc.report.terminal import say
-    from ampc.runtime import session
+    from ampc.runtime import providers
     from ampc.targets import find_target
 
-    builds, obstacle = session.installed_builds(), session.cuda_obstacle()
+    builds, obstacle = providers.installed_builds(), providers.cuda_obstacle()
     versions = {"ampc": ampc.__version__, "python": platform.python_version(), **builds}
     versions |= {name: _version(name) for name in _PACKAGES}
-    table_version = find_target("cuda").runtime_version
+    table = find_target("cuda").kernels
+    table_version = table and table.runtime_version
     problems = []
     if len(builds) > 1:
         problems.append(
@@ -31,7 +32,7 @@ def command(as_json: common.AsJson = False) -> None:
         common.print_json(
             {
                 "versions": versions,
-                "providers": session.providers(),
+                "providers": providers.available(),
                 "cuda": cuda,
                 "problems": problems,
             }
@@ -39,7 +40,7 @@ def command(as_json: common.AsJson = False) -> None:
         return
     for name, version in versions.items():
         say(f"{name:<18}{version}")
-    say(f"{'providers':<18}{', '.join(session.providers())}")
+    say(f"{'providers':<18}{', '.join(providers.available())}")
     say(f"{'CUDA':<18}{f'not available: {obstacle}' if obstacle else 'available'}")
     if obstacle:
         say(f"{'':<18}models run on the CPU, with 16-bit rounding emulated")

@@ -129,7 +129,7 @@ def _running(watched: list[str], pipeline: Pipeline) -> set[str]:
 
 
 def _dumper(model: Path, names: set[str], as_diff: bool, to_stderr: bool) -> Observer:
-    from ampc.graph.load import load_model
+    from ampc.graph.io.load import load_model
     from ampc.report.dump import diff, model_text
     from ampc.report.terminal import say
 

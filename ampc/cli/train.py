@@ -68,8 +68,8 @@ def command(
 ) -> None:
     """Train with a compiled step. Under mpiexec, the ranks share each batch."""
     from ampc.cli import train_job
-    from ampc.runtime.ranks import JobError, Ranks
-    from ampc.runtime.run_settings import RunSettings
+    from ampc.trainer.ranks import JobError, Ranks
+    from ampc.trainer.run_settings import RunSettings
 
     files = train_job.Files(
         step, data, eval_data or [], config, source, checkpoint, export, log, report

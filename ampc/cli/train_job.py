@@ -17,17 +17,17 @@ from rich import progress
 from ampc.api.trainer import Trainer, export_dtype
 from ampc.cli.app import BAD_INPUT, INTERNAL_ERROR, INTERRUPTED
 from ampc.cli.common import print_json
-from ampc.graph.load import SOURCES
+from ampc.data.dataset import Dataset
+from ampc.graph.io.load import SOURCES
 from ampc.report.terminal import console, say, show_warnings
-from ampc.runtime.dataset import Dataset
-from ampc.runtime.export import check_exportable
-from ampc.runtime.loop import Loop, checkpoint_in
-from ampc.runtime.ranks import Ranks
-from ampc.runtime.run_log import RunLog
-from ampc.runtime.run_settings import RunSettings
+from ampc.step.step import Step
 from ampc.support.errors import AmpcError
 from ampc.support.files import check_outputs, write_text, writing
-from ampc.training.step import Step
+from ampc.trainer.export import check_exportable
+from ampc.trainer.loop import Loop, checkpoint_in
+from ampc.trainer.ranks import Ranks
+from ampc.trainer.run_log import RunLog
+from ampc.trainer.run_settings import RunSettings
 
 _SECONDS_BETWEEN_LINES = 10.0
 

@@ -10,11 +10,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ampc.graph import marks
-from ampc.graph.dims import Dims, dims_of
 from ampc.graph.edit import fresh_name, replace_value
-from ampc.graph.inference import Inference
 from ampc.graph.query import name_of
 from ampc.graph.schemas import signature
+from ampc.graph.shapes.dims import Dims, dims_of
+from ampc.graph.shapes.inference import Inference
 from ampc.graph.tensors import FLOAT, INT64, convert_array
 from ampc.support.errors import AmpcError
 

@@ -21,7 +21,6 @@ from ampc.graph.edit import (
     set_attribute,
     value_like,
 )
-from ampc.graph.inference import infer_model
 from ampc.graph.query import (
     describe,
     element_type,
@@ -33,6 +32,7 @@ from ampc.graph.query import (
     subgraphs,
 )
 from ampc.graph.query import values as all_values
+from ampc.graph.shapes.inference import infer_model
 from ampc.graph.tensors import SMALL, detached
 from ampc.graph.verify import InvalidGraph, check_limits
 from ampc.support.errors import one_line

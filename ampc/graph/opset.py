@@ -13,11 +13,11 @@ import onnx
 import onnx_ir as ir
 
 from ampc.graph.builder import Builder
-from ampc.graph.dims import dims_of, static_dims
 from ampc.graph.edit import remove_node, set_attribute, set_element_type, set_inputs
-from ampc.graph.inference import infer_model
 from ampc.graph.query import attribute, describe, nodes, operand, operands, results
 from ampc.graph.schemas import onnx_schema, signature
+from ampc.graph.shapes.dims import dims_of, static_dims
+from ampc.graph.shapes.inference import infer_model
 from ampc.graph.tensors import BOOL, FLOAT, INT64
 from ampc.graph.verify import type_fault
 

@@ -60,7 +60,7 @@ def convert_array(array: Array, dtype: ir.DataType) -> Array:
         return np.asarray(array).astype(dtype.numpy(), copy=False)
 
 
-def is_readable(value: ir.Value) -> bool:
+def is_constant(value: ir.Value) -> bool:
     """Whether ``value`` is stored and cannot be overridden by feeding it."""
     return value.const_value is not None and not value.is_graph_input()
 

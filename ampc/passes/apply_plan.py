@@ -23,9 +23,9 @@ def run(context: Context, *, plan: PathLike | None = None) -> None:
         if own != asked:
             raise AmpcError(f"plan {plan} is for the {name} {own}, not {asked}")
     target = find_target(settings.target)
-    layout = find_sites(context.model, LOW_TYPES[settings.dtype], target, saved.low_io)
-    fitted = saved.fitted(layout)
-    ties = [sites for sites, _ in layout.sequence_ties()]
-    context.put(Classification(layout, list(fitted.decisions), ties))
+    site_graph = find_sites(context.model, LOW_TYPES[settings.dtype], target, saved.low_io)
+    fitted = saved.fitted(site_graph)
+    ties = [sites for sites, _ in site_graph.sequence_ties()]
+    context.put(Classification(site_graph, list(fitted.decisions), ties))
     context.put(fitted)
     context.done |= {"classify", "place"}

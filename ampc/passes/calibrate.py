@@ -29,11 +29,11 @@ def run(
     if data is None and not probe:
         return
     # Imported here, so that a conversion that runs nothing does not load the runtime.
+    from ampc.data.feeds import data_files, read_batches
     from ampc.runtime.calibration import CannotRun, record_baseline
-    from ampc.runtime.feeds import data_files, read_batches
-    from ampc.runtime.session import resolve_device
+    from ampc.runtime.devices import resolve_device
 
-    device = resolve_device(device)
+    resolved = resolve_device(device, context.settings.target, context.settings.dtype)
     model = _forward_part(context.model) if is_step else copy_model(context.model)
     if not model.graph.outputs:
         return
@@ -43,7 +43,7 @@ def run(
         note = None if is_step else context.note  # a step's data also holds labels
         batches = read_batches(data, list(model.graph.inputs), note)
     try:
-        baseline = record_baseline(model, batches, device, context.progress, not is_step)
+        baseline = record_baseline(model, batches, resolved, context.progress, not is_step)
     except CannotRun as error:
         outcome = "ranges were not measured" if is_step else "the result is unchecked"
         context.warn(f"only the safety rules were applied, and {outcome}: {error}")

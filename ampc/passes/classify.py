@@ -44,5 +44,5 @@ def run(
     }
     chosen = select(as_names(low_io, "low_io"), ends, "low_io", "float input or output")
     chosen -= {name_of(v) for v in model.graph.inputs if element_type(v) in LOW}
-    layout = find_sites(model, LOW_TYPES[settings.dtype], find_target(settings.target), chosen)
-    context.put(classify(layout, settings.level, op_lists, context.find(Ranges), context.warn))
+    site_graph = find_sites(model, LOW_TYPES[settings.dtype], find_target(settings.target), chosen)
+    context.put(classify(site_graph, settings.level, op_lists, context.find(Ranges), context.warn))

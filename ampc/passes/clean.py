@@ -3,7 +3,7 @@ from __future__ import annotations
 from ampc.graph.edit import prune
 from ampc.passes.context import Context
 from ampc.passes.registry import register
-from ampc.rewrites.casts import remove_redundant_casts
+from ampc.rewrite.casts import remove_redundant_casts
 
 
 @register("clean")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from ampc.graph.load import SOURCES
+from ampc.graph.io.load import SOURCES
 from ampc.support.files import PathLike
 from ampc.support.settings import Settings
 

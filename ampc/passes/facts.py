@@ -22,6 +22,8 @@ class Measurement:
     synthetic: bool
     device: str
     """``cpu`` means that 16-bit rounding was emulated."""
+    method: str
+    """The same in words, which name a software adapter as such."""
     runs: int = 1
 
     @property

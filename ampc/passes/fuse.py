@@ -4,8 +4,8 @@ from ampc.graph import marks
 from ampc.graph.opset import opset_of
 from ampc.passes.context import Context
 from ampc.passes.registry import register
-from ampc.rewrites.fusion import fuse
-from ampc.rewrites.weights import share_weights
+from ampc.rewrite.fusion import fuse
+from ampc.rewrite.weights import share_weights
 from ampc.targets import find_target
 
 
@@ -14,8 +14,7 @@ def run(context: Context, *, keep_opset: bool = False) -> bool:
     """Replace written-out norms and Gelus with their ops, and keep one copy of a tied weight."""
     model, target = context.model, find_target(context.settings.target)
     before = opset_of(model)
-    # Another runtime may not know a newer opset.
-    count = fuse(model, target, may_raise_opset=not keep_opset and target.name == "cuda")
+    count = fuse(model, target, may_raise_opset=not keep_opset and target.opsets.raises_to_fuse)
     if opset_of(model) > before:
         context.note(f"raised the opset from {before} to {opset_of(model)}, for norm and Gelu ops")
     if marks.PARAMETERS not in model.meta:  # a step finds its frozen weights by name

@@ -6,7 +6,7 @@ from ampc.graph.opset import opset_of, restamp_opset
 from ampc.passes.context import Context
 from ampc.passes.registry import register
 from ampc.precision.op_lists import LOW_OPS
-from ampc.rewrites.legalize import (
+from ampc.rewrite.legalize import (
     LAST_WITH_ALL_KERNELS,
     lacking_kernels,
     raise_for_bfloat16,

@@ -11,7 +11,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ampc.graph.load import ModelSource, load_model
+from ampc.graph.io.load import ModelSource, load_model
 from ampc.graph.verify import InvalidGraph, verify
 from ampc.passes.context import Context
 from ampc.passes.registry import BUILT_IN, find_pass

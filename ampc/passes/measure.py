@@ -26,7 +26,8 @@ def run(context: Context, *, tolerance: float | None = None) -> None:
             limit,
             len(baseline),
             baseline.synthetic,
-            baseline.device,
+            baseline.device.name,
+            baseline.device.method,
             search.runs if search else 1,
         )
     )

@@ -68,7 +68,7 @@ def _worst_batch(errors: list[list[OutputError]]) -> int:
 
 
 def _low_work(plan: Plan) -> float:
-    return sum(work(site.node) for site in plan.layout.with_op(*LOW_OPS) if plan.is_low(site))
+    return sum(work(site.node) for site in plan.site_graph.with_op(*LOW_OPS) if plan.is_low(site))
 
 
 class _Searcher:

@@ -5,7 +5,7 @@ from ampc.passes.registry import register
 from ampc.support.errors import AmpcError
 from ampc.training.backward import scale_backward
 from ampc.training.draft import Draft
-from ampc.training.optimizers import require_flag
+from ampc.training.optim.optimizers import require_flag
 from ampc.training.scaling import Scaler, choose_scaling
 
 

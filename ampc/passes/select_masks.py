@@ -4,7 +4,7 @@ from ampc.graph.edit import prune
 from ampc.graph.tensors import LOW_TYPES
 from ampc.passes.context import Context
 from ampc.passes.registry import register
-from ampc.rewrites.masks import select_masks
+from ampc.rewrite.masks import select_masks
 
 
 @register("select-masks")

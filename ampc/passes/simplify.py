@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from ampc.passes.context import Context
 from ampc.passes.registry import register
-from ampc.rewrites.simplify import simplify
+from ampc.rewrite.simplify.sweep import simplify
 
 
 @register("simplify")

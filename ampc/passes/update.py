@@ -5,13 +5,13 @@ from typing import Any
 
 from ampc.passes.context import Context
 from ampc.passes.registry import register
+from ampc.step.step import Step
 from ampc.support.errors import AmpcError
 from ampc.training.draft import Draft
 from ampc.training.finish import finish_step
-from ampc.training.optimizer_table import from_table
-from ampc.training.optimizers import AdamW, Optimizer
+from ampc.training.optim.optimizer_table import from_table
+from ampc.training.optim.optimizers import AdamW, Optimizer
 from ampc.training.scaling import Scaler
-from ampc.training.step import Step
 from ampc.training.update import Update, keeps_masters
 
 

@@ -24,7 +24,7 @@ def suspects(found: Classification, plan: Plan) -> list[Unit]:
     """The 16-bit sites that may return to fp32: all but those that the user lowered."""
     groups = Groups(len(plan.decisions), found.ties)
     units: dict[int, Unit] = {}
-    for site in filter(plan.is_low, plan.layout.sites):
+    for site in filter(plan.is_low, plan.site_graph.sites):
         units.setdefault(groups.leader(site.index), []).append(site)
     return [
         unit

@@ -8,26 +8,26 @@ import onnx_ir as ir
 from ampc.graph import marks, ops
 from ampc.graph.control_flow import Read
 from ampc.graph.edit import fresh_name, hand_over_name, set_attribute, set_element_type
-from ampc.graph.inference import INFERRED_SHAPE
 from ampc.graph.query import attribute, name_of
 from ampc.graph.schemas import onnx_schema
-from ampc.graph.tensors import FLOAT, SMALL, dtype_name, is_readable, retyped
+from ampc.graph.shapes.inference import INFERRED_SHAPE
+from ampc.graph.tensors import FLOAT, SMALL, dtype_name, is_constant, retyped
 from ampc.precision.plan import Plan
 from ampc.precision.sites import Site
 
 
 def apply_plan(plan: Plan) -> None:
-    layout = plan.layout
-    model, dtype = layout.model, layout.dtype
-    for site in filter(plan.is_low, layout.sites):
+    site_graph = plan.site_graph
+    model, dtype = site_graph.model, site_graph.dtype
+    for site in filter(plan.is_low, site_graph.sites):
         for value in site.writes:
             set_element_type(value, dtype)
         _retype_attributes(model, site, dtype)
-    for value in filter(layout.enters_low, model.graph.inputs):
+    for value in filter(site_graph.enters_low, model.graph.inputs):
         _store_as(value, dtype)
-    for value, reads in layout.reads.items():
+    for value, reads in site_graph.reads.items():
         wanted = [(r, plan.is_low(end) if isinstance(end, Site) else end) for r, end in reads]
-        is_free = is_readable(value) or layout.is_parameter(value)
+        is_free = is_constant(value) or site_graph.is_parameter(value)
         if is_free and all(low for _, low in wanted):
             _store_as(value, dtype)
         is_low = value.dtype == dtype
@@ -67,7 +67,7 @@ def _supply(model: ir.Model, value: ir.Value, dtype: ir.DataType, reads: list[Re
         value.shape = value.meta.get(INFERRED_SHAPE, value.shape)
     else:
         copy.name = fresh_name(model, f"{stem}/{dtype_name(dtype)}")
-    if tensor is not None and is_readable(value) and tensor.size <= SMALL:
+    if tensor is not None and is_constant(value) and tensor.size <= SMALL:
         # A large weight is stored once instead; the runtime folds its Cast when it loads the model.
         copy.const_value = retyped(tensor, dtype)
         graph.register_initializer(copy)

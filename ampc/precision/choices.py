@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ampc.graph import marks
 from ampc.graph.query import name_of, nodes, op_name, values
 from ampc.precision.op_lists import OpLists, moved_ops
-from ampc.precision.sites import Layout, Site
+from ampc.precision.sites import Site, SiteGraph
 from ampc.support.patterns import select
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
@@ -40,8 +40,8 @@ def matching_nodes(model: ir.Model, patterns: Sequence[str], setting: str) -> se
 class Choices:
     """A node that replaces or differentiates another inherits what was chosen for that one."""
 
-    def __init__(self, layout: Layout, op_lists: OpLists) -> None:
-        model = layout.model
+    def __init__(self, site_graph: SiteGraph, op_lists: OpLists) -> None:
+        model = site_graph.model
         self._moves = moved_ops(op_lists)
         self._kept_nodes = matching_nodes(model, op_lists.fp32_nodes, "fp32_nodes")
         self._guarded = matching_nodes(model, op_lists.only, "only") if op_lists.only else None

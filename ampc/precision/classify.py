@@ -14,27 +14,27 @@ from ampc.precision.op_lists import OpLists, default_lists
 from ampc.precision.plan import Classification, Decision, Groups
 from ampc.precision.ranges import Ranges
 from ampc.precision.record import read_record
-from ampc.precision.rules import RULES, Scene
-from ampc.precision.sites import Layout, Site
+from ampc.precision.rules import RULES, RuleContext
+from ampc.precision.sites import Site, SiteGraph
 from ampc.support.errors import listing
 
 
 def classify(
-    layout: Layout,
+    site_graph: SiteGraph,
     level: str,
     op_lists: OpLists,
     ranges: Ranges | None,
     warn: Callable[[str], None],
 ) -> Classification:
-    choices = Choices(layout, op_lists)
+    choices = Choices(site_graph, op_lists)
     if level == "O0":
         return Classification(
-            layout, [Decision(False, "level", "O0 lowers nothing")] * len(layout.sites), []
+            site_graph, [Decision(False, "level", "O0 lowers nothing")] * len(site_graph.sites), []
         )
-    lists = default_lists(dtype_name(layout.dtype))
-    unsafe = _apply_rules(Scene(layout, ranges))
-    record = read_record(layout.model)
-    is_repeat = record and (record.dtype, record.level) == (dtype_name(layout.dtype), level)
+    lists = default_lists(dtype_name(site_graph.dtype))
+    unsafe = _apply_rules(RuleContext(site_graph, ranges))
+    record = read_record(site_graph.model)
+    is_repeat = record and (record.dtype, record.level) == (dtype_name(site_graph.dtype), level)
     earlier = record.kept if record and is_repeat else {}
     overridden: dict[str, list[Site]] = {}
 
@@ -57,12 +57,12 @@ def classify(
             member_of = "gray"
         return unsafe.get(site) or _by_list(site.op, member_of, level)
 
-    decisions = [decide(site) for site in layout.sites]
+    decisions = [decide(site) for site in site_graph.sites]
     for cause, sites in overridden.items():
         names = listing(site.node.name or "" for site in sites)
         why = unsafe[sites[0]].detail
         warn(f"the low list overrides the safety rule {cause!r} for {names} ({why})")
-    return Classification(layout, decisions, _tie_sequences(layout, decisions))
+    return Classification(site_graph, decisions, _tie_sequences(site_graph, decisions))
 
 
 def _by_list(op: str, member_of: str | None, level: str) -> Decision | None:
@@ -90,20 +90,22 @@ def _requirement(node: ir.Node) -> str | None:
     return reason
 
 
-def _apply_rules(scene: Scene) -> dict[Site, Decision]:
-    layout = scene.layout
+def _apply_rules(context: RuleContext) -> dict[Site, Decision]:
+    site_graph = context.site_graph
     unsafe: dict[Site, Decision] = {}
     for name, rule in RULES.items():
-        for subject, why in rule(scene):
+        for subject, why in rule(context):
             if isinstance(subject, ir.Value):
-                ends = [layout.writer.get(subject), *layout.readers.get(subject, ())]
+                ends = [site_graph.writer.get(subject), *site_graph.readers.get(subject, ())]
                 sites = [site for site in ends if site is not None]
             else:
-                sites = [subject] if isinstance(subject, Site) else layout.of_node.get(subject, [])
+                sites = (
+                    [subject] if isinstance(subject, Site) else site_graph.of_node.get(subject, [])
+                )
             for site in sites:
                 unsafe.setdefault(site, Decision(False, name, why))
     by_name = {site.node.name: found for site, found in unsafe.items() if not site.carried}
-    for site in layout.sites if by_name else ():
+    for site in site_graph.sites if by_name else ():
         if site not in unsafe and marks.role(site.node) == Role.BACKWARD:
             for origin in marks.lineage(site.node)[1:]:
                 if found := by_name.get(origin.name):
@@ -112,9 +114,9 @@ def _apply_rules(scene: Scene) -> dict[Site, Decision]:
     return unsafe
 
 
-def _tie_sequences(layout: Layout, decisions: list[Decision | None]) -> list[list[Site]]:
+def _tie_sequences(site_graph: SiteGraph, decisions: list[Decision | None]) -> list[list[Site]]:
     """Give all the sites around a sequence one decision, in which fp32 wins."""
-    found = list(layout.sequence_ties())
+    found = list(site_graph.sequence_ties())
     groups = Groups(len(decisions), (sites for sites, _ in found))
     members: dict[int, dict[Site, None]] = {}
     for sites, _ in found:

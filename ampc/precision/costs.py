@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from ampc.graph import ops
-from ampc.graph.dims import dims_of
 from ampc.graph.query import operand, subgraphs
-from ampc.graph.tensors import is_readable
+from ampc.graph.shapes.dims import dims_of
+from ampc.graph.tensors import is_constant
 from ampc.precision.cut import FIXED, End, Term, When, fixed
-from ampc.precision.sites import Layout, Site
+from ampc.precision.sites import Site, SiteGraph
 
 LAUNCH = 2**20
 """A kernel launch takes about as long as moving this many bytes."""
@@ -25,25 +25,25 @@ _SYMBOL = 32  # stands for each size that is known only at run time
 _UNKNOWN = 2**16
 
 
-def cost_terms(layout: Layout, level: str, site_ends: Sequence[End]) -> Iterator[Term]:
+def cost_terms(site_graph: SiteGraph, level: str, site_ends: Sequence[End]) -> Iterator[Term]:
     """The costs that are open to choice, given each site's variable or its settled type."""
     folded: set[ir.Value] = set()  # the runtime computes these once, when it loads the model
-    for site, own in zip(layout.sites, site_ends, strict=True):
+    for site, own in zip(site_graph.sites, site_ends, strict=True):
         if _is_folded(site.node, folded):
             folded.update(site.writes)
         elif own not in FIXED and (traffic := _traffic(site)):
             yield Term(When.ANY_FP32, (own,), _SAVED * traffic)
-    for value, reads in layout.reads.items():
+    for value, reads in site_graph.reads.items():
         ends = [site_ends[e.index] if isinstance(e, Site) else fixed(e) for _, e in reads]
-        writer = layout.writer.get(value)
-        source = fixed(layout.enters_low(value)) if writer is None else site_ends[writer.index]
+        writer = site_graph.writer.get(value)
+        source = fixed(site_graph.enters_low(value)) if writer is None else site_ends[writer.index]
         if source in FIXED and FIXED.issuperset(ends):
             continue
         size = elements(value)
-        if is_readable(value):
+        if is_constant(value):
             yield Term(When.ANY_FP32, tuple(ends), _STORED * size)
             continue
-        if layout.is_parameter(value):
+        if site_graph.is_parameter(value):
             # Parameters are cast all together: before each step, or at O2 after each update.
             is_o2 = level == "O2"
             yield Term(When.ANY_FP32 if is_o2 else When.ANY_LOW, tuple(ends), _CAST * size)
@@ -54,7 +54,7 @@ def cost_terms(layout: Layout, level: str, site_ends: Sequence[End]) -> Iterator
 
 def _is_folded(node: ir.Node, folded: set[ir.Value]) -> bool:
     for value in node.inputs:
-        if value is not None and value not in folded and not is_readable(value):
+        if value is not None and value not in folded and not is_constant(value):
             return False
     return bool(node.inputs) and not subgraphs(node)
 

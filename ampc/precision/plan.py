@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ampc.precision.sites import Layout, Site, find_sites
+from ampc.precision.sites import Site, SiteGraph, find_sites
 
 
 class Decision(NamedTuple):
@@ -22,7 +22,7 @@ class Decision(NamedTuple):
 class Classification:
     """What kernels, the user, the safety rules and the lists settle. None is left to placement."""
 
-    layout: Layout
+    site_graph: SiteGraph
     decisions: list[Decision | None]
     ties: list[list[Site]]
     """Sites that must end up with one type."""
@@ -30,7 +30,7 @@ class Classification:
 
 @dataclass(frozen=True)
 class Plan:
-    layout: Layout
+    site_graph: SiteGraph
     decisions: list[Decision]
     placement: str
 
@@ -42,11 +42,11 @@ class Plan:
         decisions = list(self.decisions)
         for site in sites:
             decisions[site.index] = decision
-        return Plan(self.layout, decisions, self.placement)
+        return Plan(self.site_graph, decisions, self.placement)
 
     def for_copy(self, model: ir.Model) -> Plan:
-        layout = self.layout
-        copied = find_sites(model, layout.dtype, layout.target, layout.low_io)
+        site_graph = self.site_graph
+        copied = find_sites(model, site_graph.dtype, site_graph.target, site_graph.low_io)
         return Plan(copied, self.decisions, self.placement)
 
 

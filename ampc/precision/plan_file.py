@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ampc.graph.query import describe, name_of
-from ampc.graph.tensors import dtype_name, finite_bounds, is_readable, largest
+from ampc.graph.tensors import dtype_name, finite_bounds, is_constant, largest
 from ampc.precision.plan import Decision, Plan
-from ampc.precision.sites import Layout
+from ampc.precision.sites import SiteGraph
 from ampc.support.config import as_names, as_table, check_format, check_keys, read_json
 from ampc.support.errors import AmpcError, did_you_mean
 from ampc.support.files import PathLike
@@ -24,11 +24,11 @@ _SHOWN = 3
 
 def plan_text(plan: Plan, level: str, keep_opset: bool = False) -> str:
     """One node to a line, so that it reads and diffs well."""
-    layout, low = plan.layout, dtype_name(plan.layout.dtype)
-    head = (FORMAT, low, level, layout.target.name, sorted(layout.low_io), keep_opset)
+    site_graph, low = plan.site_graph, dtype_name(plan.site_graph.dtype)
+    head = (FORMAT, low, level, site_graph.target.name, sorted(site_graph.low_io), keep_opset)
     rows = (
         (site.key, name_of(site.node), site.op, precision, precision, d.cause, d.detail)
-        for site, d in zip(layout.sites, plan.decisions, strict=True)
+        for site, d in zip(site_graph.sites, plan.decisions, strict=True)
         for precision in [low if d.low else "float32"]
     )
     settings = "".join(f'  "{k}": {json.dumps(v)},\n' for k, v in zip(_KEYS, head, strict=False))
@@ -68,16 +68,16 @@ class PlanFile:
         low_io = as_names(table.get("low_io"), f"{where}: low_io")
         return cls(where, settings, low_io, keep_opset, entries)
 
-    def fitted(self, layout: Layout) -> Plan:
+    def fitted(self, site_graph: SiteGraph) -> Plan:
         """The plan for this model, or an error that says where it does not fit."""
-        if faults := list(self._misfits(layout)):
+        if faults := list(self._misfits(site_graph)):
             more = f"; and {len(faults) - _SHOWN} more" if len(faults) > _SHOWN else ""
             raise AmpcError(f"{self.where} does not fit: {'; '.join(faults[:_SHOWN])}{more}")
-        return Plan(layout, [self.entries[site.key][1] for site in layout.sites], "file")
+        return Plan(site_graph, [self.entries[site.key][1] for site in site_graph.sites], "file")
 
-    def _misfits(self, layout: Layout) -> Iterator[str]:
-        keys = {site.key for site in layout.sites}
-        for site in layout.sites:
+    def _misfits(self, site_graph: SiteGraph) -> Iterator[str]:
+        keys = {site.key for site in site_graph.sites}
+        for site in site_graph.sites:
             op, decision = self.entries.get(site.key, (None, None))
             if decision is None:
                 yield f"it has no entry for {site.key!r}, the result of the {describe(site.node)}"
@@ -86,15 +86,18 @@ class PlanFile:
             elif decision.low and site.obstacle:
                 yield f"it lowers the {describe(site.node)}, but {site.obstacle[1]}"
             elif decision.low:
-                for value in filter(is_readable, (read.value() for read in site.reads)):
-                    if (peak := max(map(abs, finite_bounds(value)))) > largest(layout.dtype):
+                for value in filter(is_constant, (read.value() for read in site.reads)):
+                    if (peak := max(map(abs, finite_bounds(value)))) > largest(site_graph.dtype):
                         yield f"it lowers {value.name!r}, which holds {peak:.3g} and would overflow"
         for number, key in enumerate(key for key in self.entries if key not in keys):
             hint = did_you_mean(key, keys - self.entries.keys()) if number < _SHOWN else ""
             yield f"the model has no result {key!r}{hint}"
-        ends = {value.name for value in (*layout.model.graph.inputs, *layout.model.graph.outputs)}
+        ends = {
+            value.name
+            for value in (*site_graph.model.graph.inputs, *site_graph.model.graph.outputs)
+        }
         yield from (f"the model has no input or output {n!r}" for n in self.low_io if n not in ends)
-        for sites, is_fixed in layout.sequence_ties() if keys <= self.entries.keys() else ():
+        for sites, is_fixed in site_graph.sequence_ties() if keys <= self.entries.keys() else ():
             kinds = {self.entries[site.key][1].low for site in sites}
             if len(kinds | ({False} if is_fixed else set())) > 1:
                 yield f"the sequence at the {describe(sites[0].node)} would have two types"

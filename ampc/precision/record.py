@@ -30,19 +30,19 @@ class Record:
 
 
 def write_record(plan: Plan, level: str) -> None:
-    layout = plan.layout
+    site_graph = plan.site_graph
     reasons: dict[Decision, list[str]] = {}
-    for site, decision in zip(layout.sites, plan.decisions, strict=True):
+    for site, decision in zip(site_graph.sites, plan.decisions, strict=True):
         if not decision.low and decision.cause != "cast":
             reasons.setdefault(decision, []).append(site.key)
     record = {
         "format": FORMAT,
-        "dtype": dtype_name(layout.dtype),
+        "dtype": dtype_name(site_graph.dtype),
         "level": level,
-        "target": layout.target.name,
+        "target": site_graph.target.name,
         "fp32": [{"cause": d.cause, "detail": d.detail, "results": k} for d, k in reasons.items()],
     }
-    layout.model.metadata_props[KEY] = json.dumps(record, separators=(",", ":"))
+    site_graph.model.metadata_props[KEY] = json.dumps(record, separators=(",", ":"))
 
 
 def read_record(model: ir.Model) -> Record | None:

@@ -18,7 +18,7 @@ from ampc.graph import marks, ops
 from ampc.graph.control_flow import Read, Tie, ties
 from ampc.graph.query import element_type, is_float_cast, op_name, operands, results, subgraphs
 from ampc.graph.schemas import Signature, signature, signature_of, type_name
-from ampc.graph.tensors import FLOAT, dtype_name, is_readable
+from ampc.graph.tensors import FLOAT, dtype_name, is_constant
 from ampc.precision.op_lists import LOW_OPS
 from ampc.targets import Target
 
@@ -51,7 +51,7 @@ class Site:
 
 
 @dataclass
-class Layout:
+class SiteGraph:
     """The sites of a model, in running order, and how fp32 values connect them."""
 
     model: ir.Model
@@ -89,15 +89,15 @@ class Layout:
 
 def find_sites(
     model: ir.Model, dtype: ir.DataType, target: Target, low_io: Collection[str] = ()
-) -> Layout:
-    layout = Layout(model, dtype, target, frozenset(low_io))
-    _Finder(layout).graph(model.graph)
+) -> SiteGraph:
+    site_graph = SiteGraph(model, dtype, target, frozenset(low_io))
+    _Finder(site_graph).graph(model.graph)
     any_type = model.meta.get(marks.ANY_TYPE_OUTPUTS, ())
     for index, value in enumerate(model.graph.outputs):
         if _is_fp32(value) and value.name not in any_type:
             end = (Read(model.graph, index), value.name in low_io)
-            layout.reads.setdefault(value, []).append(end)
-    return layout
+            site_graph.reads.setdefault(value, []).append(end)
+    return site_graph
 
 
 def _is_fp32(value: ir.Value | None) -> bool:
@@ -116,15 +116,15 @@ class _Form(NamedTuple):
 
 
 class _Finder:
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self.opsets = layout.model.opset_imports
+    def __init__(self, site_graph: SiteGraph) -> None:
+        self.site_graph = site_graph
+        self.opsets = site_graph.model.opset_imports
         self._forms: dict[Hashable, _Form] = {}
         cast = signature("", "Cast", self.opsets[""])
         self.can_cast = cast is not None and cast.allows("T2", self._lowered(ir.TensorType(FLOAT)))
 
     def _lowered(self, kind: object) -> str:
-        return type_name(kind, self.layout.dtype) or ""
+        return type_name(kind, self.site_graph.dtype) or ""
 
     def graph(self, graph: ir.Graph) -> None:
         for node in graph:
@@ -134,35 +134,35 @@ class _Finder:
                 self._plain(node, op)
 
     def _add(self, site: Site) -> None:
-        layout = self.layout
+        site_graph = self.site_graph
         site.key = (site.writes or results(site.node) or site.node.outputs)[0].name or ""
-        layout.of_op.setdefault(site.op, []).append(site)
-        layout.sites.append(site)
-        layout.of_node.setdefault(site.node, []).append(site)
+        site_graph.of_op.setdefault(site.op, []).append(site)
+        site_graph.sites.append(site)
+        site_graph.of_node.setdefault(site.node, []).append(site)
         for value in site.writes:
-            layout.writer[value] = site
+            site_graph.writer[value] = site
         for value in dict.fromkeys(site.inputs):
-            layout.readers.setdefault(value, []).append(site)
+            site_graph.readers.setdefault(value, []).append(site)
         for read in site.reads:
-            layout.reads.setdefault(read.value(), []).append((read, site))
+            site_graph.reads.setdefault(read.value(), []).append((read, site))
 
     def _keep(self, read: Read) -> None:
         if _is_fp32(read.value()):
-            self.layout.reads.setdefault(read.value(), []).append((read, False))
+            self.site_graph.reads.setdefault(read.value(), []).append((read, False))
 
     def _no_kernel(self, op: str) -> tuple[str, str]:
-        name, opset = dtype_name(self.layout.dtype), self.opsets[""]
-        return "kernel", f"target {self.layout.target.name} has no {name} {op} at opset {opset}"
+        name, opset = dtype_name(self.site_graph.dtype), self.opsets[""]
+        return "kernel", f"target {self.site_graph.target.name} has no {name} {op} at opset {opset}"
 
     def _plain(self, node: ir.Node, op: str) -> None:
         inputs, outputs = node.inputs, node.outputs
         kinds = tuple([v and (type_name(v.type) or v.type is None) for v in inputs])
         kinds += tuple([(type_name(v.type) or v.type is None) if v.name else None for v in outputs])
-        quirk = self.layout.target.quirk(node, self.layout.dtype)
+        quirk = self.site_graph.target.quirk(node, self.site_graph.dtype)
         key = (op, len(inputs), kinds, quirk)
         form = self._forms.get(key) or self._forms.setdefault(key, self._form(node, op, quirk))
         kept, follows = form.kept, form.follows
-        if op == "Cast" and not is_readable(operands(node)[0]):  # takes whichever type it is given
+        if op == "Cast" and not is_constant(operands(node)[0]):  # takes whichever type it is given
             kept = follows = ()
         for index in kept:
             self._keep(Read(node, index))
@@ -170,7 +170,9 @@ class _Finder:
             reads = tuple([Read(node, index) for index in follows])
             writes = tuple([outputs[index] for index in form.writes])
             floats = tuple([value for index in form.floats if (value := inputs[index])])
-            self._add(Site(len(self.layout.sites), node, op, reads, writes, floats, form.obstacle))
+            self._add(
+                Site(len(self.site_graph.sites), node, op, reads, writes, floats, form.obstacle)
+            )
 
     def _form(self, node: ir.Node, op: str, quirk: str | None) -> _Form:
         floats = tuple(index for index, value in enumerate(node.inputs) if _is_fp32(value))
@@ -189,7 +191,7 @@ class _Finder:
         else:
             inputs = self._operands(node.inputs, found.input_variable)
             outputs = self._operands(node.outputs, found.output_variable)
-            main_is_fp32, lowered = _lowering(self.layout.target, op, found, inputs, outputs)
+            main_is_fp32, lowered = _lowering(self.site_graph.target, op, found, inputs, outputs)
             if not main_is_fp32 or (lowered and self.can_cast):
                 follows = tuple(index for index in floats if found.input_variable(index) in lowered)
                 kept = tuple(index for index in floats if index not in follows)
@@ -222,12 +224,12 @@ class _Finder:
                         self._keep(read)
                     continue
                 runs = signature is not None and all(
-                    self.layout.target.runs(op, signature, {"V": self._lowered(value.type)})
+                    self.site_graph.target.runs(op, signature, {"V": self._lowered(value.type)})
                     for value in tie.values()
                 )
                 obstacle = None if runs and self.can_cast else self._no_kernel(op)
                 inputs = tuple(read.value() for read in tie.reads)
-                index = len(self.layout.sites)
+                index = len(self.site_graph.sites)
                 self._add(
                     Site(index, node, op, tie.reads, tie.defined, inputs, obstacle, tie.carried)
                 )

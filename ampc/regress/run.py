@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ampc.data.feeds import data_files
 from ampc.regress.baseline import Snapshot, baseline_text, read_baseline
 from ampc.regress.compare import Change, compare
 from ampc.regress.suite import Entry, Suite
 from ampc.regress.trial import run_trial
-from ampc.runtime.feeds import data_files
-from ampc.runtime.session import resolve_device
+from ampc.runtime.devices import resolve_device
 from ampc.support.errors import AmpcError, listing, one_line
 from ampc.support.files import check_outputs, write_text
 from ampc.support.patterns import select
@@ -62,7 +62,7 @@ def run_suite(
     """``only`` are globs of names. An update leaves alone the baselines of broken results."""
     names = [entry.name for entry in suite.entries]
     chosen = select(only, names, "--only", "model of the suite") if only else set(names)
-    device = resolve_device(suite.device)
+    device = resolve_device(suite.device, "cuda").name
     check_outputs([suite.baseline], files_read(suite))
     recorded, verdicts = read_baseline(suite.baseline), []
     for entry in suite.entries:

@@ -19,7 +19,7 @@ from ampc.support.config import as_names, as_table, check_format, check_keys, re
 from ampc.support.errors import AmpcError, AmpcWarning, require_count, require_number
 from ampc.support.files import PathLike
 from ampc.support.settings import DEVICES, choose
-from ampc.training.optimizers import require_flag
+from ampc.training.optim.optimizers import require_flag
 
 FORMAT = 1
 

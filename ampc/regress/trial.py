@@ -14,14 +14,14 @@ import onnx
 
 from ampc.api.decorate import finished_step
 from ampc.api.result import execute, files_of
+from ampc.data.dataset import Dataset
+from ampc.data.feeds import Feeds
 from ampc.regress.baseline import Counts, Snapshot
 from ampc.regress.suite import Entry, Training
 from ampc.report.summary import Report
-from ampc.runtime.dataset import Dataset
-from ampc.runtime.feeds import Feeds
-from ampc.runtime.trainer import Outcome, Trainer
+from ampc.step.step import Step
 from ampc.support.errors import one_line
-from ampc.training.step import Step
+from ampc.trainer.trainer import Outcome, Trainer
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ampc.graph import marks
-from ampc.graph.load import SOURCES
+from ampc.graph.io.load import SOURCES
 from ampc.graph.query import is_float_cast, name_of, nodes, operand, results
 from ampc.graph.tensors import LOW_TYPES, largest
 from ampc.passes.context import Context
@@ -164,16 +164,12 @@ def _errors_along_graph(context: Context, is_step: bool) -> tuple[Mapping[str, f
     first = f" The first of them to overflow is that of {overflow.name!r}." if overflow else ""
     return found.errors, (
         f"Relative L2 error of a sample of {which} against the original model, on "
-        f"the first batch of {inputs}, {_where(baseline.device)}.{first}"
+        f"the first batch of {inputs}, {baseline.device.method}.{first}"
     )
 
 
 def _result_names(model: ir.Model) -> list[str]:
     return [name_of(value) for node in model.graph for value in results(node)]
-
-
-def _where(device: str) -> str:
-    return "with 16-bit rounding emulated on the CPU" if device == "cpu" else "run on CUDA"
 
 
 def _outputs(check: Measurement) -> str:
@@ -190,7 +186,7 @@ def _outputs(check: Measurement) -> str:
     return section(
         "outputs",
         "Outputs",
-        f"The worst error on {_inputs(check.batches, check.synthetic)}, {_where(check.device)}.",
+        f"The worst error on {_inputs(check.batches, check.synthetic)}, {check.method}.",
         f'<div class="scroll short"><table><thead><tr>{head}</tr></thead>'
         f"<tbody>{rows}</tbody></table></div>",
     )
@@ -201,8 +197,7 @@ def _tiles(report: Report, islands: int, is_step: bool) -> Iterator[str]:
         verdict = f"{'within' if check.passed else 'above'} the tolerance of {check.tolerance:g}"
         yield tile("Error", f"{check.error:.2g}", verdict, "good" if check.passed else "bad")
         inputs = "Synthetic inputs" if check.synthetic else "Your data"
-        how = "rounding emulated on the CPU" if check.device == "cpu" else "run on CUDA"
-        yield tile("Checked on", inputs, how, "warning" * check.synthetic)
+        yield tile("Checked on", inputs, check.method, "warning" * check.synthetic)
     elif not is_step:
         yield tile("Error", "Unchecked", "no output was compared", "warning")
     if not is_step:

@@ -9,8 +9,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ampc.graph.dims import dims_of
 from ampc.graph.query import element_type, name_of, op_name
+from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import dtype_name
 
 _MOST_SHOWN = 8

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from ampc.graph.io.save import stored_bytes
 from ampc.graph.query import element_type, is_float_cast, name_of, nodes, op_name
-from ampc.graph.save import stored_bytes
 from ampc.graph.tensors import FLOAT, FLOATS, LOW_TYPES, dtype_name
 from ampc.passes.context import Context
 from ampc.passes.facts import Measurement, Original
@@ -127,7 +127,7 @@ def _rows(context: Context, members: list[ir.Node]) -> list[NodeRow]:
     kept = record.kept if record else {}
     unplanned = _UPDATE if record and "ampc.step" in context.model.metadata_props else _UNPLANNED
     planned: dict[ir.Node, Decision] = {}
-    for site, decision in zip(plan.layout.sites, plan.decisions, strict=True) if plan else ():
+    for site, decision in zip(plan.site_graph.sites, plan.decisions, strict=True) if plan else ():
         planned.setdefault(site.node, decision)
     rows = []
     for node in members:

@@ -27,9 +27,8 @@ def check_lines(check: Measurement) -> Iterator[str]:
     verdict = "within" if check.passed else "ABOVE"
     inputs = "synthetic inputs" if check.synthetic else "your data"
     batches = f"{check.batches} batch{'es' * (check.batches != 1)}"
-    where = "16-bit rounding emulated on the CPU" if check.device == "cpu" else "run on CUDA"
     yield f"error     {check.error:.2g}, {verdict} the tolerance of {check.tolerance:g}"
-    yield f"checked   on {inputs} ({batches}), {where}"
+    yield f"checked   on {inputs} ({batches}), {check.method}"
 
 
 def summary_lines(report: Report) -> Iterator[str]:

@@ -1,1 +1,1 @@
-"""Running models: the only package that imports onnxruntime."""
+"""The only importer of onnxruntime: sessions, emulation, tracing and calibration."""

@@ -1,4 +1,4 @@
-"""Tensors that stay on a device, and graphs that run on them. CUDA and the CPU share this code."""
+"""Tensors that stay on a device, and graphs that run on them."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ import onnxruntime as ort
 
 from ampc.graph.query import name_of
 from ampc.graph.tensors import FLOAT, LOW, Array, convert_array
+from ampc.runtime import providers
 from ampc.runtime.cpu_pooling import speed_up_pools
+from ampc.runtime.devices import Device
 from ampc.runtime.emulate import emulated, holds_low, seed_random_ops
-from ampc.runtime.place import Place
 from ampc.runtime.session import open_session, runtime_errors
 
 _ALIGNMENT = 64  # as ONNX Runtime aligns its own tensors
@@ -23,17 +24,20 @@ _ALIGNMENT = 64  # as ONNX Runtime aligns its own tensors
 class Buffer:
     """A preallocated tensor. On the CPU a 16-bit one is held, rounded, in fp32."""
 
-    def __init__(self, place: Place, dtype: ir.DataType, shape: Sequence[int]) -> None:
+    def __init__(self, device: Device, dtype: ir.DataType, shape: Sequence[int]) -> None:
         self.dtype, self.shape = dtype, tuple(shape)
         self._host: Array | None = None
-        if place.device == "cpu":
+        if device.emulates:
             self._host = _aligned(FLOAT if dtype in LOW else dtype, self.shape)
             self.value = _wrapped(self._host)
         else:
             with runtime_errors("allocating on the device"):
-                self.value = ort.OrtValue.ortvalue_from_shape_and_type(
-                    shape, int(dtype), place.device, place.index
+                allocate = (
+                    providers.webgpu_anchor().create_ortvalue_from_shape_and_type
+                    if device.name == "webgpu"
+                    else ort.OrtValue.ortvalue_from_shape_and_type
                 )
+                self.value = allocate(shape, int(dtype), device.name, device.index)
 
     def read(self) -> Array:
         """The contents. On the CPU this is the buffer itself, which later steps overwrite."""
@@ -41,7 +45,7 @@ class Buffer:
             return self._host
         array = np.empty(self.shape, self.dtype.numpy())
         with runtime_errors("copying from the device"):
-            _wrapped(array).update_inplace(self.value)
+            _copy(self.value, _wrapped(array))
         return array
 
     def write(self, data: Any) -> None:
@@ -52,7 +56,7 @@ class Buffer:
             self._host[...] = array
         else:
             with runtime_errors("copying to the device"):
-                self.value.update_inplace(_wrapped(np.require(array, requirements="C")))
+                _copy(_wrapped(np.require(array, requirements="C")), self.value)
 
     def number(self) -> float:
         return float(self.read().item())
@@ -61,22 +65,19 @@ class Buffer:
 class Program:
     """A graph that is ready to run, in emulation if it holds 16-bit values and has no GPU."""
 
-    def __init__(self, model: ir.Model, place: Place, what: str, seed: int = 0) -> None:
+    def __init__(self, model: ir.Model, device: Device, what: str, seed: int = 0) -> None:
         """Takes ``model`` over. ``what`` names it in errors."""
         self.what = what
         self.inputs = list(model.graph.inputs)
         self.output_names = frozenset(map(name_of, model.graph.outputs))
         self.input_names = frozenset(map(name_of, self.inputs))
         seed_random_ops(model, seed)
-        emulates = place.device == "cpu" and holds_low(model)
-        if place.device == "cpu" and not emulates:
+        emulates = device.emulates and holds_low(model)
+        if device.emulates and not emulates:
             speed_up_pools(model)
         self._widened = {v.name for v in self.inputs if emulates and v.dtype in LOW}
         self._session = open_session(
-            emulated(model) if emulates else model,
-            place.device,
-            optimize=not emulates,
-            configure=place.configure,
+            emulated(model, device.target) if emulates else model, device, as_written=emulates
         )
 
     def run(
@@ -106,6 +107,13 @@ class Program:
         if isinstance(item, Buffer):
             return item.value
         return _wrapped(convert_array(item, FLOAT) if name in self._widened else item)
+
+
+def _copy(source: Any, destination: Any) -> None:
+    if "webgpu" in (source.device_name(), destination.device_name()):
+        ort.copy_tensors([source], [destination])
+    else:
+        destination.update_inplace(source)
 
 
 def _wrapped(array: Array) -> Any:

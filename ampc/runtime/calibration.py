@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ampc.data.synthetic.probe import synthetic_batches
 from ampc.graph.query import name_of, nodes
 from ampc.runtime.compare import OutputError, compare_outputs, worst_error
+from ampc.runtime.devices import Device
 from ampc.runtime.emulate import emulated
-from ampc.runtime.probe import synthetic_batches
 from ampc.runtime.runner import Feeds, Runner, runnable
 from ampc.runtime.session import RunError
 from ampc.runtime.trace import Trace, Tracer
@@ -30,7 +31,7 @@ _PROBE_SECONDS = 60  # made-up inputs may never meet a Loop's condition
 class Baseline:
     """A model's ranges on some batches, and the first 4 GB of those with its outputs, on disk."""
 
-    def __init__(self, model: ir.Model, device: str, synthetic: bool) -> None:
+    def __init__(self, model: ir.Model, device: Device, synthetic: bool) -> None:
         self.model = model
         self.device = device
         self.synthetic = synthetic
@@ -69,8 +70,8 @@ class Baseline:
         Where a model amplifies one rounding, a single run can be far luckier than the next input.
         """
         draws: list[Feeds] = [{}]
-        if self.device == "cpu":
-            model = emulated(candidate, dithered=True)
+        if self.device.emulates:
+            model = emulated(candidate, self.device.target, dithered=True)
             draws = [{name_of(model.graph.inputs[-1]): np.array(d, np.float32)} for d in _DITHERS]
         else:
             model = runnable(candidate, self.device)
@@ -96,13 +97,13 @@ class CannotRun(Exception):
 def record_baseline(
     model: ir.Model,
     batches: Iterable[Feeds] | None,
-    device: str,
+    device: Device,
     progress: Callable[[str], None],
     keep_outputs: bool = True,
 ) -> Baseline:
     """With no ``batches``, uses the first synthetic inputs on which the model behaves."""
     try:
-        tracer = Tracer(model, device)
+        tracer = Tracer(model, device.for_reference())
     except RunError as error:
         for _ in batches or ():  # bad data is an error all the same
             pass

@@ -5,11 +5,11 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ampc.graph.builder import Builder
-from ampc.graph.dims import dims_of
 from ampc.graph.edit import copy_model, remove_node, take_over
 from ampc.graph.ops import NOT_ON_THE_CPU_FROM_22
 from ampc.graph.opset import opset_of, restamp_opset
 from ampc.graph.query import attribute, nodes, op_name, operands
+from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import BOOL, FLOATS
 
 

@@ -10,10 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ampc.graph.builder import Builder
-from ampc.graph.dims import dims_of
 from ampc.graph.edit import remove_node, take_over
 from ampc.graph.opset import opset_of
 from ampc.graph.query import attribute, op_name, operands, results
+from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import FLOAT, INT64
 
 _EXACT_IN_FP32 = 2**24

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ampc.graph.query import name_of, nodes, results
 from ampc.runtime.compare import relative_error
+from ampc.runtime.devices import Device
 from ampc.runtime.runner import Feeds
 from ampc.runtime.trace import Tracer, first_non_finite
 
@@ -33,10 +34,10 @@ def trace_divergence(
     reference: ir.Model,
     candidate: ir.Model,
     feeds: Feeds,
-    device: str = "cpu",
+    device: Device,
     only: Collection[str] | None = None,
 ) -> Divergence:
-    expected = Tracer(reference, device, sampling=True, only=only).run(feeds)
+    expected = Tracer(reference, device.for_reference(), sampling=True, only=only).run(feeds)
     actual = Tracer(candidate, device, sampling=True, only=only).run(feeds)
     errors = {}
     for name, got in actual.samples.items():

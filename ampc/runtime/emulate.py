@@ -25,6 +25,7 @@ from ampc.graph.edit import (
 )
 from ampc.graph.query import attribute, element_type, nodes, op_name, operands, values
 from ampc.graph.tensors import FLOAT, LOW, retyped
+from ampc.targets import Target
 
 _SEED_RANGE = 2**24  # most ops hold their seed in a float
 
@@ -33,7 +34,7 @@ def holds_low(model: ir.Model) -> bool:
     return any(element_type(value) in LOW for value in values(model.graph))
 
 
-def emulated(model: ir.Model, dithered: bool = False) -> ir.Model:
+def emulated(model: ir.Model, target: Target, dithered: bool = False) -> ir.Model:
     """A copy in fp32 that rounds wherever ``model`` holds an fp16 or bf16 value.
 
     Names are kept. 16-bit inputs and outputs become fp32, and such inputs are rounded on entry.

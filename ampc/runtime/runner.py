@@ -11,16 +11,17 @@ from ampc.graph.builder import Builder
 from ampc.graph.edit import copy_model, hand_over_name, make_input, set_element_type
 from ampc.graph.query import element_type, graphs, name_of
 from ampc.graph.tensors import FLOAT, FLOATS, LOW, SMALL, Array, convert_array
+from ampc.runtime.devices import Device
 from ampc.runtime.emulate import emulated, holds_low, seed_random_ops
 from ampc.runtime.session import open_session, run_within, runtime_errors
 
 Feeds = Mapping[str, Any]
 
 
-def runnable(model: ir.Model, device: str) -> ir.Model:
+def runnable(model: ir.Model, device: Device) -> ir.Model:
     """A copy for ``device`` whose inputs and outputs are never 16-bit."""
-    if device == "cpu":
-        return emulated(model) if holds_low(model) else copy_model(model)
+    if device.emulates:
+        return emulated(model, device.target) if holds_low(model) else copy_model(model)
     copy = copy_model(model)
     for value in copy.graph.inputs:
         if (dtype := element_type(value)) in LOW and value.const_value is None:
@@ -40,19 +41,22 @@ def runnable(model: ir.Model, device: str) -> ir.Model:
 class Runner:
     """Runs a normalized model. Random ops draw the same noise on every run, in every Runner."""
 
-    def __init__(self, model: ir.Model, device: str = "cpu", *, prepared: bool = False) -> None:
+    def __init__(
+        self, model: ir.Model, device: Device, *, prepared: bool = False, as_written: bool = False
+    ) -> None:
         """``prepared`` says that ``model`` came from ``runnable`` and may be changed."""
         self._model = model if prepared else runnable(model, device)
         self._device = device
+        # Emulation must run as written; on a GPU the point is to see the provider's own fusions.
+        self._as_written = as_written or device.emulates
         self._is_random = seed_random_ops(self._model, 0)
         self._inputs = {name_of(value): element_type(value) for value in self._model.graph.inputs}
-        self._weights = _feed_weights(self._model) if device == "cpu" else {}
+        self._weights = _feed_weights(self._model) if device.emulates else {}
         self._session = self._open()
         self._has_run = False
 
     def _open(self) -> Any:
-        # Emulation must run as written; on a GPU the point is to see the provider's own fusions.
-        return open_session(self._model, self._device, optimize=self._device == "cuda", tf32=False)
+        return open_session(self._model, self._device, as_written=self._as_written)
 
     def run(self, feeds: Feeds, time_limit: float | None = None) -> dict[str, Any]:
         if self._is_random and self._has_run:  # generators live in the session

@@ -16,6 +16,7 @@ from ampc.graph.edit import set_attribute
 from ampc.graph.opset import obstacle, opset_of, raise_opset
 from ampc.graph.query import attribute, element_type, name_of, op_name, subgraphs, values
 from ampc.graph.tensors import FLOAT, LOW, Array
+from ampc.runtime.devices import Device
 from ampc.runtime.runner import Feeds, Runner, runnable
 
 _SAMPLE_SIZE = 2048
@@ -39,7 +40,7 @@ class Tracer:
     def __init__(
         self,
         model: ir.Model,
-        device: str = "cpu",
+        device: Device,
         *,
         sampling: bool = False,
         only: Collection[str] | None = None,
@@ -60,7 +61,7 @@ class Tracer:
         self._sampling = sampling and opset_of(copy) >= 11
         vector, self._labels = self._instrument(copy, copy.graph, watched)
         self._vector = vector and vector.builder.output(vector).name
-        self._runner = Runner(copy, device, prepared=True)
+        self._runner = Runner(copy, device, prepared=True, as_written=True)
 
     def run(self, feeds: Feeds, time_limit: float | None = None) -> Trace:
         results = self._runner.run(feeds, time_limit)
@@ -141,9 +142,9 @@ def _sample(b: Builder, flat: Tensor) -> Tensor:
     return b.Slice(flat, [0], [2**62], [0], stride)
 
 
-def first_overflow(model: ir.Model, feeds: Feeds) -> ir.Node | None:
+def first_overflow(model: ir.Model, feeds: Feeds, device: Device) -> ir.Node | None:
     """The first node to give infinity or NaN on these inputs."""
-    return first_non_finite(model, Tracer(model).run(feeds).non_finite)
+    return first_non_finite(model, Tracer(model, device).run(feeds).non_finite)
 
 
 def first_non_finite(model: ir.Model, names: Collection[str]) -> ir.Node | None:

@@ -11,8 +11,8 @@ from ampc.support.errors import AmpcError, did_you_mean, require_number
 DTYPES = ("float16", "bfloat16")
 LEVELS = ("O0", "OD", "O1", "O2")
 PLACEMENTS = ("optimal", "follow", "promote")
-TARGETS = ("cuda", "onnx")
-DEVICES = ("auto", "cuda", "cpu")
+TARGETS = ("cuda", "webgpu", "onnx")
+DEVICES = ("auto", "cuda", "webgpu", "cpu")
 DEFAULT_TOLERANCE = {"float16": 1e-2, "bfloat16": 5e-2}
 
 _DTYPE_ALIASES = {"fp16": "float16", "f16": "float16", "half": "float16", "bf16": "bfloat16"}

@@ -1,5 +1,13 @@
-"""What each target can run: ONNX Runtime's CUDA provider, or anything the schemas allow."""
+"""All that differs between the runtimes that a model can be made for."""
 
-from ampc.targets.kernels import Target, find_target
+import importlib
+
+from ampc.targets.target import Target
 
 __all__ = ["Target", "find_target"]
+
+
+def find_target(name: str) -> Target:
+    """Each target is the ``TARGET`` of the module of its name."""
+    target: Target = importlib.import_module(f"{__name__}.{name}").TARGET
+    return target

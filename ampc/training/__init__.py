@@ -1,1 +1,1 @@
-"""Losses, loss scaling, clipping, optimizers, and the step format."""
+"""Building a training step: parameters, losses, loss scaling and the update."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ampc.training.manifest import Objective
+from ampc.step.manifest import Objective
 
 
 @dataclass

@@ -8,9 +8,9 @@ from pathlib import Path
 from ampc.graph import marks
 from ampc.graph.edit import prune
 from ampc.graph.query import values_by_name
-from ampc.training import forward
+from ampc.step import forward
+from ampc.step.step import Step
 from ampc.training.draft import Draft
-from ampc.training.step import Step
 
 
 def finish_step(step: Step, draft: Draft) -> None:

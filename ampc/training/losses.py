@@ -9,12 +9,12 @@ import onnx_ir as ir
 
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
-from ampc.graph.dims import dims_of
 from ampc.graph.edit import fresh_name, remove_node
 from ampc.graph.query import attribute, name_of, operand, operands, produced_by, values
+from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import FLOAT, FLOATS, INT64, dtype_name
+from ampc.step.manifest import Objective
 from ampc.support.errors import AmpcError
-from ampc.training.manifest import Objective
 
 LABELS = "labels"
 CROSS_ENTROPY = "cross_entropy"

@@ -8,13 +8,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ampc.autodiff.table import FLAT
-from ampc.graph.dims import dims_of
+from ampc.autodiff.table import NO_GRADIENT
 from ampc.graph.query import ancestors, element_type, op_name, produced_by, subgraphs
+from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import FLOAT, FLOATS, SMALL, Array
 from ampc.support.errors import AmpcError, listing
 from ampc.support.patterns import select
-from ampc.training.tied_weights import is_uniform
+from ampc.training.importers.tied_weights import is_uniform
 
 _NORMS = ("Batch", "Layer", "Group", "Instance", "RMS", "SimplifiedLayer")
 _LAYERS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
@@ -49,7 +49,7 @@ def influences(loss: ir.Value) -> set[ir.Value]:
         if value is None or value in found or element_type(value) not in (None, *FLOATS):
             continue
         found.add(value)
-        if (node := value.producer()) is not None and op_name(node) not in FLAT:
+        if (node := value.producer()) is not None and op_name(node) not in NO_GRADIENT:
             pending += node.inputs[: _FIRST_SETTING.get(op_name(node))]
             pending += (output for graph in subgraphs(node) for output in graph.outputs)
     return found

@@ -11,21 +11,23 @@ import onnx_ir as ir
 
 from ampc.graph import marks
 from ampc.graph.builder import Builder
-from ampc.graph.dims import dims_of, static_dims
 from ampc.graph.edit import copy_model, hand_over_name, keep_outputs, prune
-from ampc.graph.inference import infer_model
-from ampc.graph.load import SOURCES
+from ampc.graph.io.load import SOURCES
 from ampc.graph.opset import obstacle, raise_opset
 from ampc.graph.query import ancestors, name_of, produced_by, values_by_name
+from ampc.graph.shapes.dims import dims_of, static_dims
+from ampc.graph.shapes.inference import infer_model
 from ampc.graph.tensors import FLOAT, FLOATS, SMALL, detached, dtype_name
+from ampc.step import manifest
+from ampc.step.manifest import Objective
+from ampc.step.state_file import STORABLE
 from ampc.support.errors import AmpcError, did_you_mean, listing
 from ampc.support.patterns import select
-from ampc.training import batch_norm, losses, manifest, ort_import, parameters, roles, tied_weights
-from ampc.training.adopt import adopt_backward, own_output
+from ampc.training import batch_norm, losses, parameters
 from ampc.training.draft import Draft
-from ampc.training.manifest import Objective
+from ampc.training.importers import ort_import, roles, tied_weights
+from ampc.training.importers.adopt import adopt_backward, own_output
 from ampc.training.request import Request
-from ampc.training.state_file import STORABLE
 from ampc.training.weights import apply_weights, hoist, read_weights, store, stored_values
 
 OPSET = 21

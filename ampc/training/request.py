@@ -8,13 +8,13 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ampc.step.manifest import Objective
 from ampc.support.config import as_names, as_table
 from ampc.support.errors import AmpcError, did_you_mean, require_count, require_number
 from ampc.support.settings import choose
+from ampc.training.importers.ort_import import Artifacts
+from ampc.training.importers.roles import is_one_number
 from ampc.training.losses import CROSS_ENTROPY, IGNORE_INDEX, KINDS, LABELS
-from ampc.training.manifest import Objective
-from ampc.training.ort_import import Artifacts
-from ampc.training.roles import is_one_number
 from ampc.training.weights import Weights
 
 DEFAULT_LOSS = "loss"

@@ -29,7 +29,7 @@ from ampc.graph.query import (
     results,
 )
 from ampc.graph.tensors import FLOATS
-from ampc.training.roles import is_heavy, mark
+from ampc.training.importers.roles import is_heavy, mark
 
 _HOLDS_SCALE = "it holds the loss scale, or the gradient that the backward pass starts from"
 

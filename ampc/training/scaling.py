@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.tensors import FLOAT, largest, smallest_normal
+from ampc.step.manifest import BAD_STEPS, GOOD_STEPS, STOP_UPDATE
 from ampc.support.errors import AmpcError, require_count, require_number
 from ampc.support.settings import Settings
-from ampc.training.manifest import BAD_STEPS, GOOD_STEPS, STOP_UPDATE
 from ampc.training.state import State
 
 DEFAULT_SCALE = 2.0**16

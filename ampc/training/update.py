@@ -18,13 +18,13 @@ from ampc.graph.builder import Builder, Tensor
 from ampc.graph.edit import hand_over_name, make_input
 from ampc.graph.query import ancestors, name_of, reads, values_by_name
 from ampc.graph.tensors import FLOAT, INT64, LOW_TYPES
+from ampc.step import schedules
+from ampc.step.manifest import STEP_COUNT, Exchange, Manifest, Parameter, Span
 from ampc.support.settings import Settings
-from ampc.training import schedules
 from ampc.training.buckets import Member, fill_buckets, pack_gradients, packed_start, split, zeros
-from ampc.training.clipping import ClipGradByGlobalNorm, global_norm
 from ampc.training.draft import Draft
-from ampc.training.manifest import STEP_COUNT, Exchange, Manifest, Parameter, Span
-from ampc.training.optimizers import Optimizer, require_flag
+from ampc.training.optim.clipping import ClipGradByGlobalNorm, global_norm
+from ampc.training.optim.optimizers import Optimizer, require_flag
 from ampc.training.scaling import Scaler, is_finite, overflow_witness
 from ampc.training.state import State
 

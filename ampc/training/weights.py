@@ -11,14 +11,18 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ampc.graph.dims import dims_of
+from ampc.data.arrays import read_arrays
 from ampc.graph.normalize import lift_constant
 from ampc.graph.query import name_of, values
+from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import FLOATS, Array, convert_array, dtype_name
-from ampc.support.arrays import read_arrays
 from ampc.support.errors import AmpcError, listing
 from ampc.support.files import PathLike, existing_file
-from ampc.training.ort_checkpoint import external_data_path, is_ort_checkpoint, read_ort_checkpoint
+from ampc.training.importers.ort_checkpoint import (
+    external_data_path,
+    is_ort_checkpoint,
+    read_ort_checkpoint,
+)
 
 Weights = Mapping[str, Any] | PathLike
 

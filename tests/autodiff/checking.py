@@ -11,12 +11,12 @@ import onnxruntime
 from ampc.autodiff import differentiate
 from ampc.graph.builder import Builder
 from ampc.graph.edit import prune
-from ampc.graph.load import load_model
+from ampc.graph.io.load import load_model
+from ampc.graph.io.save import to_proto
 from ampc.graph.normalize import normalize
 from ampc.graph.query import name_of
-from ampc.graph.save import to_proto
 from ampc.graph.verify import verify
-from ampc.rewrites.simplify import simplify
+from ampc.rewrite.simplify.sweep import simplify
 from tests.helpers import parse
 
 STEP = 2.0**-9

@@ -36,7 +36,7 @@ def op_types(model):
 
 @pytest.fixture
 def own_table():
-    tables = [(found, found.copy()) for found in (table.RULES, table.EXPANSIONS, table.FLAT)]
+    tables = [(found, found.copy()) for found in (table.RULES, table.EXPANSIONS, table.NO_GRADIENT)]
     yield
     for found, before in tables:
         found.clear()

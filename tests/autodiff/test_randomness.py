@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ampc.graph.save import to_proto
+from ampc.graph.io.save import to_proto
 from tests.autodiff.checking import case, session, with_gradients
 
 DROP = "r{0} = Constant<value_float=0.2>() {2} = Dropout({1}, r{0}, train)"

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from ampc.autodiff.table import EXPANSIONS, FLAT, RULES
+from ampc.autodiff.table import EXPANSIONS, NO_GRADIENT, RULES
 from ampc.graph.query import element_type, nodes, op_name, operands
 from ampc.graph.schemas import signature_of, type_name
 from ampc.graph.tensors import FLOATS
@@ -34,7 +34,7 @@ def test_gradients_match_finite_differences_and_have_cuda_kernels(case):
 
 def test_every_rule_is_exercised():
     spelled = {name for case in cases.ALL for name in re.findall(r"= ([\w.]+)", case.text)}
-    assert {*RULES, *EXPANSIONS, *FLAT} - spelled == set()
+    assert {*RULES, *EXPANSIONS, *NO_GRADIENT} - spelled == set()
 
 
 @pytest.mark.parametrize("op", ["LSTM", "GRU", "RNN"])

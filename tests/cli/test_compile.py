@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 import ampc
 from ampc import optim
-from ampc.training.step import Step
+from ampc.step.step import Step
 from models import samples
 from tests.helpers import TRAINING_GRAPHS
 

@@ -8,6 +8,7 @@ import onnxruntime as ort
 
 import ampc
 from ampc.passes.manager import load_normalized
+from ampc.runtime.devices import emulating
 from ampc.runtime.runner import Runner
 
 DTYPES = ("float16", "bfloat16")
@@ -39,7 +40,7 @@ def run_fp32(model, feeds):
 
 
 def run_rounded(model, feeds):
-    return Runner(load_normalized(model)).run(feeds)
+    return Runner(load_normalized(model), emulating()).run(feeds)
 
 
 def convert(model, *arguments, **options):

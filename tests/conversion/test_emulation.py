@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from ampc.passes.manager import load_normalized
+from ampc.runtime.devices import emulating, resolve_device
 from ampc.runtime.runner import Runner
 from tests.conversion.judging import convert, load_error, run_fp32, run_rounded, with_weights
 from tests.helpers import parse
@@ -104,5 +105,8 @@ def test_random_ops_have_no_cpu_kernel_from_opset_22_yet_are_emulated():
 )
 def test_emulation_agrees_with_a_real_gpu(body):
     model, feeds = load_normalized(in_low(body, opset=21)), fed(0.1, -3, 7.3, 300)
-    real, emulated = Runner(model, "cuda").run(feeds), Runner(model).run(feeds)
+    real, emulated = (
+        Runner(model, resolve_device("cuda", "cuda")).run(feeds),
+        Runner(model, emulating()).run(feeds),
+    )
     np.testing.assert_allclose(real["y"], emulated["y"], rtol=2e-3, atol=1e-7)

@@ -34,8 +34,8 @@ def saved(tmp_path):
 def test_every_form_of_a_model_gives_the_same_bytes_and_is_left_unchanged(saved, monkeypatch):
     proto, working = linear(), ir.load(saved)
     expected = convert(saved).model
-    monkeypatch.setattr("ampc.graph.load._STREAM_ABOVE", 0)
-    monkeypatch.setattr("ampc.graph.wire._WORTH_SKIPPING", 0)
+    monkeypatch.setattr("ampc.graph.io.load._STREAM_ABOVE", 0)
+    monkeypatch.setattr("ampc.graph.io.wire._WORTH_SKIPPING", 0)
     for source in (saved, str(saved), proto, working):
         convert(source).save(saved.with_name("out.onnx"))
         assert onnx.load(saved.with_name("out.onnx")) == expected
@@ -85,7 +85,7 @@ def test_external_data_goes_in_and_out(tmp_path):
 
 
 def test_a_model_too_large_for_one_file_gets_external_data(saved, monkeypatch):
-    monkeypatch.setattr("ampc.graph.save._EMBEDDED_LIMIT", 1000)
+    monkeypatch.setattr("ampc.graph.io.save._EMBEDDED_LIMIT", 1000)
     convert(saved).save(saved.with_name("out.onnx"))
     assert saved.with_name("out.onnx.data").exists()
 
@@ -258,7 +258,7 @@ def test_an_interrupted_conversion_leaves_the_old_output_and_nothing_else(
 ):
     out = saved.with_name("out.onnx")
     out.write_bytes(b"old")
-    monkeypatch.setattr("ampc.graph.save._raw", lambda _: signal.raise_signal(stop))
+    monkeypatch.setattr("ampc.graph.io.save._raw", lambda _: signal.raise_signal(stop))
     assert cli("convert", saved, "-o", out, "--no-probe").status == 130
     assert sorted(saved.parent.iterdir()) == [saved, out]
     assert out.read_bytes() == b"old"

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 import ampc
-from ampc.graph.dims import dims_of
 from ampc.graph.query import values
+from ampc.graph.shapes.dims import dims_of
 from ampc.passes.context import Context
 from ampc.passes.manager import Call, load_normalized, run_passes
 from ampc.passes.registry import register
@@ -77,7 +77,11 @@ def test_the_verifier_names_the_pass_that_broke_the_graph(monkeypatch):
 def test_the_shipped_tables_are_those_of_the_installed_runtime(null_device, tmp_path):
     script = ROOT / "scripts" / "update_runtime_tables.py"
     subprocess.run([sys.executable, script, tmp_path], check=True, env=null_device.environment)
-    for name in ("targets/cuda.json", "graph/runtime_ops.json"):
+    for name in (
+        "targets/cuda/kernels.json",
+        "targets/webgpu/kernels.json",
+        "graph/runtime_ops.json",
+    ):
         shipped, fresh = (
             json.loads((root / name).read_text()) for root in (ROOT / "ampc", tmp_path)
         )

@@ -65,7 +65,7 @@ def test_a_graph_gets_its_cheapest_plan(seed):
     context = Context(load_normalized(parse(text)), Settings(level="O1"))
     run_passes(context, [Call("place")])
     found, plan = context.get(Classification), context.get(Plan)
-    terms = list(cost_terms(found.layout, "O1", range(len(found.layout.sites))))
+    terms = list(cost_terms(found.site_graph, "O1", range(len(found.site_graph.sites))))
     settled = {index: decision.low for index, decision in enumerate(found.decisions) if decision}
     free = [index for index in range(len(plan.decisions)) if index not in settled]
     assert cost(terms, [d.low for d in plan.decisions]) == least_cost(terms, settled, free)

@@ -5,10 +5,10 @@ import onnx
 import pytest
 
 import ampc
+from ampc.graph.io.save import to_proto
 from ampc.graph.opset import obstacle, raise_opset
-from ampc.graph.save import to_proto
 from ampc.passes.manager import load_normalized
-from ampc.rewrites.legalize import replace_unsupported
+from ampc.rewrite.legalize import replace_unsupported
 from tests.conversion.judging import convert, normal, run_fp32, run_rounded, with_weights
 from tests.helpers import CASES, case_names, parse, relative_error
 

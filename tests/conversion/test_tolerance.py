@@ -7,6 +7,7 @@ import pytest
 
 import ampc
 from ampc.passes.manager import load_normalized
+from ampc.runtime.devices import emulating
 from ampc.runtime.trace import Tracer
 from tests.conversion.judging import convert, decisions, lowered, normal, with_weights
 from tests.helpers import parse
@@ -46,7 +47,7 @@ def test_ranges_are_taken_inside_subgraphs():
             on = Identity(go)
             next = If(c) <then_branch = t () => (float[2] up) { up = Mul(v, k) },
                           else_branch = e () => (float[2] same) { same = Identity(v) }> }> }"""
-    tracer = Tracer(load_normalized(parse(text)))
+    tracer = Tracer(load_normalized(parse(text)), emulating())
     feeds = {"x": np.array([1, 2], np.float32), "n": np.array(3), "c": np.array(True)}
     assert tracer.run(feeds).peaks == {"x": 2, "v": 200, "up": 2000, "next": 2000, "y": 2000}
     assert tracer.run(feeds | {"n": np.array(0)}).peaks == {"x": 2, "y": 2}

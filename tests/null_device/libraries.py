@@ -50,9 +50,9 @@ def has_real_gpu() -> bool:
         return False
     if hasattr(driver, "null_launches"):
         return False
-    from ampc.runtime.session import resolve_device
+    from ampc.runtime.devices import resolve_device
 
-    return resolve_device("auto") == "cuda"
+    return resolve_device("auto", "cuda").name == "cuda"
 
 
 def counters() -> dict[str, int]:

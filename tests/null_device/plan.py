@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ampc.support.arrays import read_arrays
+from ampc.data.arrays import read_arrays
 from tests.null_device.libraries import counters
 
 CUDA = "CUDAExecutionProvider"

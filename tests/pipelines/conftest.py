@@ -12,7 +12,8 @@ def forget_extensions():
     for name in registry.BUILT_IN:
         registry.find_pass(name)
     stores = (
-        registry._passes, rules.RULES, table.RULES, table.EXPANSIONS, table.FLAT, extend._loaded,
+        registry._passes, rules.RULES, table.RULES, table.EXPANSIONS, table.NO_GRADIENT,
+        extend._loaded,
     )  # fmt: skip
     before = [store.copy() for store in stores]
     yield

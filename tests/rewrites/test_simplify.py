@@ -4,7 +4,7 @@ import pytest
 from ampc.graph import marks
 from ampc.graph.query import nodes
 from ampc.graph.verify import verify
-from ampc.rewrites.simplify import simplify
+from ampc.rewrite.simplify.sweep import simplify
 from tests.autodiff.checking import normalized, run
 from tests.helpers import parse
 

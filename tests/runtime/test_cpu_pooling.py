@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from ampc.graph.load import load_model
+from ampc.graph.io.load import load_model
 from ampc.graph.normalize import normalize
 from ampc.runtime.cpu_pooling import speed_up_pools
+from ampc.runtime.devices import emulating
 from ampc.runtime.session import open_session
 from tests.helpers import parse
 
@@ -37,7 +38,7 @@ def test_the_same_maxima_and_the_same_winners_of_ties(settings, is_rewritten, ch
     speed_up_pools(model)
     assert (len(model.graph) > 1) == is_rewritten
     feeds = {"x": np.random.default_rng(0).integers(-2, 2, (5, channels, 6, 12)).astype("f4")}
-    results = (open_session(m, "cpu").run(["y", "i"], feeds) for m in (model, original))
+    results = (open_session(m, emulating()).run(["y", "i"], feeds) for m in (model, original))
     for got, expected in zip(*results, strict=True):
         np.testing.assert_array_equal(got, expected)
 
@@ -46,6 +47,6 @@ def test_nan_leaves_each_winner_in_its_window():
     model = pool("kernel_shape = [2, 2], strides = [2, 2]")
     speed_up_pools(model)
     x = np.full((2, 3, 6, 12), np.nan, np.float32)
-    (winners,) = open_session(model, "cpu").run(["i"], {"x": x})
+    (winners,) = open_session(model, emulating()).run(["i"], {"x": x})
     _, _, rows, columns = np.unravel_index(winners, x.shape)
     np.testing.assert_array_equal([rows // 2, columns // 2], np.indices(winners.shape)[2:])

@@ -11,8 +11,8 @@ import onnx_ir as ir
 import pytest
 from safetensors.numpy import save_file
 
-from ampc.runtime.feeds import conform, data_files, read_batches
-from ampc.support.arrays import read_arrays
+from ampc.data.arrays import read_arrays
+from ampc.data.feeds import conform, data_files, read_batches
 from ampc.support.errors import AmpcError
 
 T = ir.DataType

@@ -5,9 +5,9 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from ampc.graph.load import load_model
+from ampc.data.synthetic.probe import synthetic_batches
+from ampc.graph.io.load import load_model
 from ampc.graph.normalize import normalize
-from ampc.runtime.probe import synthetic_batches
 from tests.helpers import CASES, case_names, parse
 
 

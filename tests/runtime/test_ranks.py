@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import ampc
-from ampc.runtime.ranks import Ranks
+from ampc.trainer.ranks import Ranks
 from tests.helpers import ROOT, relative_error
 from tests.runtime.steps import batch, compiled, same_bits
 
@@ -20,7 +20,7 @@ needs_mpi = pytest.mark.skipif(MPIEXEC is None, reason="needs the mpich package'
 FAILING_ON_RANK_1 = """
 import os, sys
 from ampc.cli import main
-from ampc.runtime.dataset import Dataset
+from ampc.data.dataset import Dataset
 
 take = Dataset.take
 def failing(self, rows):

@@ -6,10 +6,11 @@ import onnxruntime as ort
 import pytest
 
 import ampc
-from ampc.graph.save import to_proto
-from ampc.runtime import step_graphs
+from ampc.graph.io.save import to_proto
+from ampc.runtime.devices import emulating
 from ampc.runtime.emulate import emulated
 from ampc.support.errors import AmpcError
+from ampc.trainer import step_graphs
 from models import samples
 from tests.helpers import ROOT, parse, relative_error
 from tests.runtime.steps import (
@@ -52,7 +53,9 @@ def test_it_gives_the_bits_of_the_plain_loop_without_running_its_gates(optimizer
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = ort.InferenceSession(
-        to_proto(emulated(step.model)).SerializeToString(), options, ["CPUExecutionProvider"]
+        to_proto(emulated(step.model, emulating().target)).SerializeToString(),
+        options,
+        ["CPUExecutionProvider"],
     )
     state = {name: tensor.numpy() for name, tensor in step.state.items()}
     state = {name: a.astype("f4") if a.dtype == "f2" else a for name, a in state.items()}

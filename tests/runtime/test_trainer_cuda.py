@@ -1,14 +1,12 @@
 """The Trainer's CUDA path. On the null device kernels do nothing, but copies are real."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import onnx_ir as ir
 import pytest
 
 import ampc
 from ampc.runtime.buffers import Buffer
-from ampc.runtime.place import Place
+from ampc.runtime.devices import emulating, resolve_device
 from ampc.support.errors import AmpcError
 from tests.conftest import has_real_gpu
 from tests.helpers import relative_error
@@ -76,14 +74,15 @@ def test_cuda_without_a_gpu_says_what_is_missing():
 
 
 def test_the_ranks_of_a_machine_take_its_gpus_in_turn(monkeypatch):
-    monkeypatch.setattr("ampc.runtime.place._gpu_count", lambda: 2)
+    monkeypatch.setattr("ampc.runtime.providers.cuda_gpu_count", lambda: 2)
+    monkeypatch.setattr("ampc.runtime.providers.cuda_obstacle", lambda index: None)
     monkeypatch.setattr("os.cpu_count", lambda: 12)
-    ranks = [SimpleNamespace(local_rank=rank, local_size=3) for rank in range(3)]
-    assert [Place.of(r, "cuda") for r in ranks] == [Place("cuda", n, 4) for n in (0, 1, 0)]
+    devices = [resolve_device("auto", "cuda", "float16", rank, 3) for rank in range(3)]
+    assert [(device.index, device.threads) for device in devices] == [(0, 4), (1, 4), (0, 4)]
 
 
 def test_a_16_bit_buffer_on_the_cpu_holds_rounded_values():
-    buffer = Buffer(Place("cpu"), ir.DataType.BFLOAT16, (2,))
+    buffer = Buffer(emulating(), ir.DataType.BFLOAT16, (2,))
     buffer.write(np.array([1.001, 1.01], np.float32))
     assert buffer.read().tolist() == [1.0, 1 + 2**-7]
 

@@ -7,6 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 import ampc
+from ampc.runtime.devices import emulating
 from ampc.runtime.runner import Runner
 from tests.helpers import GOLDEN, TRAINING_GRAPHS
 
@@ -31,7 +32,7 @@ class Run:
         self.manifest = step.manifest
         self.state = {name: tensor.numpy() for name, tensor in step.state.items()}
         outputs = [value.name for value in step.model.graph.outputs]
-        self._runner = Runner(step.cut([*outputs, *self.manifest.inner_tensors()]))
+        self._runner = Runner(step.cut([*outputs, *self.manifest.inner_tensors()]), emulating())
         self.outputs = {}
 
     def step(self, feeds):

@@ -5,7 +5,7 @@ import pytest
 
 import ampc
 from ampc import optim
-from ampc.training.optimizer_table import from_table, to_table
+from ampc.training.optim.optimizer_table import from_table, to_table
 from models import samples
 from tests.helpers import parse, relative_error
 from tests.training.compiling import (

@@ -4,6 +4,7 @@ import pytest
 
 import ampc
 from ampc import optim
+from ampc.runtime.devices import emulating
 from ampc.runtime.runner import Runner
 from tests.helpers import parse, relative_error
 from tests.training.compiling import (
@@ -49,7 +50,9 @@ def test_the_check_flags_what_was_recorded(name, clip):
     unscaled = [p.gradient.tensor for p in manifest.parameters.values()]
     update = step.cut([manifest.found_inf, *unscaled], manifest.exchange.gradients)
     feeds = dict(zip(manifest.exchange.gradients, scaled, strict=True))
-    outputs = Runner(update).run(feeds | {manifest.loss_scale: np.array(case["scale"], np.float32)})
+    outputs = Runner(update, emulating()).run(
+        feeds | {manifest.loss_scale: np.array(case["scale"], np.float32)}
+    )
     overflows = case["found_inf"] or name == "scale_below_one_overflows_on_unscale"
     assert outputs[manifest.found_inf] == overflows
     for tensor, expected in () if overflows else zip(unscaled, case["out"], strict=True):

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from ampc.step.schedules import Cosine, Linear, StepDecay, Warmup, from_table, to_table
 from ampc.support.errors import AmpcError
-from ampc.training.schedules import Cosine, Linear, StepDecay, Warmup, from_table, to_table
 
 RATES = [
     (Warmup(0.8, 4), [0.2, 0.4, 0.6, 0.8, 0.8, 0.8]),

@@ -11,11 +11,12 @@ from safetensors.numpy import load_file
 
 import ampc
 from ampc import optim
-from ampc.graph.load import load_model
+from ampc.graph.io.load import load_model
+from ampc.graph.io.save import save_model
 from ampc.graph.normalize import normalize
-from ampc.graph.save import save_model
+from ampc.runtime.devices import emulating
 from ampc.runtime.runner import Runner
-from ampc.training.step import Step
+from ampc.step.step import Step
 from models import samples
 from tests.helpers import parse, relative_error
 from tests.training.compiling import Reference, Run, compile_step, with_weights
@@ -135,8 +136,8 @@ def test_the_halves_together_are_the_step():
     model = reference.folder / "forward.onnx"
     step = compile_step(model, optim.Momentum(0.1), loss="cross_entropy:logits", level="O2")
     whole = Run(step)
-    first = Runner(step.gradient_graph()).run(whole.state | reference.feeds)
-    second = Runner(step.update_graph()).run(whole.state | first)
+    first = Runner(step.gradient_graph(), emulating()).run(whole.state | reference.feeds)
+    second = Runner(step.update_graph(), emulating()).run(whole.state | first)
     whole.step(reference.feeds)
     assert len(step.manifest.exchange.statistics) == 2
     for now, then in step.manifest.state.items():
@@ -151,7 +152,7 @@ def test_backward_then_apply_gradients_is_minimize(tmp_path):
     onnx.checker.check_model(tmp_path / "gradients.onnx", full_check=True)
     loaded = load_model(tmp_path / "gradients.onnx")
     normalize(loaded)
-    outputs = Runner(loaded).run(reference.feeds)
+    outputs = Runner(loaded, emulating()).run(reference.feeds)
     found = {name: outputs[output] for name, output in gradients.outputs.items()}
     assert relative_error(found, reference.gradients) < 1e-2
     expected = amp.minimize(model, "cross_entropy:logits", probe=False).manifest.fingerprint

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from ampc.training import manifest
+from ampc.step import manifest
 from models import samples
 from tests.helpers import ROOT, doc_blocks
 

@@ -11,8 +11,9 @@ import ampc
 from ampc import optim
 from ampc.graph.query import nodes
 from ampc.graph.tensors import LOW_TYPES
+from ampc.runtime.devices import emulating
 from ampc.runtime.runner import Runner
-from ampc.training.ort_checkpoint import read_ort_checkpoint
+from ampc.training.importers.ort_checkpoint import read_ort_checkpoint
 from models import samples
 from tests.helpers import parse, relative_error
 from tests.training.compiling import (
@@ -211,5 +212,7 @@ def test_the_count_that_a_joint_loss_divides_by_is_found():
     step = compile_step(reference.folder / "joint.onnx", weights=reference.weights)
     labels = np.where(np.arange(8) < 3, -100, reference.feeds["labels"])
     state = {name: tensor.numpy() for name, tensor in step.state.items()}
-    outputs = Runner(step.gradient_graph()).run(state | reference.feeds | {"labels": labels})
+    outputs = Runner(step.gradient_graph(), emulating()).run(
+        state | reference.feeds | {"labels": labels}
+    )
     assert outputs[step.manifest.denominator] == 5

@@ -20,8 +20,8 @@ from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.control_flow import Tie, ties
-from ampc.graph.dims import dims_of
 from ampc.graph.query import ancestors, captured, nodes, op_name, reads, subgraphs
+from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import BOOL, INT64
 
 

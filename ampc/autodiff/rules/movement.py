@@ -23,7 +23,7 @@ from ampc.autodiff.shapes import (
 )
 from ampc.autodiff.table import Forward, Gradients, gradient_rule
 from ampc.graph.builder import Tensor
-from ampc.graph.symbolic import known_ints
+from ampc.graph.shapes.symbolic import known_ints
 from ampc.graph.tensors import FLOAT, INT64
 from ampc.support.errors import AmpcError
 

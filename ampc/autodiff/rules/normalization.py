@@ -23,8 +23,8 @@ from ampc.autodiff.shapes import (
 )
 from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
 from ampc.graph.builder import Tensor
-from ampc.graph.dims import static_dims
 from ampc.graph.query import results
+from ampc.graph.shapes.dims import static_dims
 from ampc.graph.tensors import LOW_TYPES, largest
 from ampc.support.errors import AmpcError
 

@@ -17,7 +17,7 @@ from ampc.autodiff.shapes import (
 )
 from ampc.autodiff.table import Forward, Gradients, gradient_rule
 from ampc.graph.builder import Tensor
-from ampc.graph.dims import dims_of
+from ampc.graph.shapes.dims import dims_of
 from ampc.support.errors import AmpcError
 
 

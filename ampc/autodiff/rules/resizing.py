@@ -21,7 +21,7 @@ from ampc.autodiff.shapes import (
 )
 from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
 from ampc.graph.builder import Tensor
-from ampc.graph.symbolic import contents
+from ampc.graph.shapes.symbolic import contents
 from ampc.graph.tensors import FLOAT, INT64, small_constant
 from ampc.support.errors import AmpcError
 

@@ -11,7 +11,7 @@ from ampc.graph.builder import Builder, Tensor
 from ampc.graph.control_flow import Tie, ties
 from ampc.graph.edit import remove_node
 from ampc.graph.query import attribute, operand, operands, produced_by
-from ampc.graph.symbolic import known_ints
+from ampc.graph.shapes.symbolic import known_ints
 from ampc.graph.tensors import INT64
 
 

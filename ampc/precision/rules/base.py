@@ -13,7 +13,7 @@ from ampc.graph.query import nodes, operands
 from ampc.graph.tensors import largest, scalar_constant
 from ampc.precision.op_lists import LOW_OPS
 from ampc.precision.ranges import Ranges
-from ampc.precision.sites import Layout, Site
+from ampc.precision.sites import Site, SiteGraph
 
 Findings = Iterable[tuple[Site | ir.Node | ir.Value, str]]
 """What to keep in fp32, and why. A value keeps its producer and all its readers."""
@@ -22,39 +22,39 @@ SiteTest = Callable[[Site], bool]
 
 
 @dataclass(frozen=True)
-class Scene:
-    layout: Layout
+class RuleContext:
+    site_graph: SiteGraph
     ranges: Ranges | None
 
     @functools.cached_property
     def nodes(self) -> list[ir.Node]:
-        return nodes(self.layout.model.graph)
+        return nodes(self.site_graph.model.graph)
 
     @functools.cached_property
     def limit(self) -> float:
-        return largest(self.layout.dtype)
+        return largest(self.site_graph.dtype)
 
     @property
     def has_narrow_range(self) -> bool:
-        return self.layout.dtype == ir.DataType.FLOAT16
+        return self.site_graph.dtype == ir.DataType.FLOAT16
 
     def peak(self, value: ir.Value) -> float | None:
         return self.ranges.peaks.get(value.name or "") if self.ranges else None
 
     def forward(self, *ops: str) -> Iterator[Site]:
         """Sites of these ops outside the backward pass, where the loss scaler guards the range."""
-        return (site for site in self.layout.with_op(*ops) if site not in self._backward)
+        return (site for site in self.site_graph.with_op(*ops) if site not in self._backward)
 
     @functools.cached_property
     def _backward(self) -> set[Site]:
-        return {s for s in self.layout.sites if marks.role(s.node) is marks.Role.BACKWARD}
+        return {s for s in self.site_graph.sites if marks.role(s.node) is marks.Role.BACKWARD}
 
     def upstream(self, values: Iterable[ir.Value], enter: SiteTest) -> list[Site]:
         """The sites that ``values`` are computed by, as far back as ``enter`` allows."""
         found: dict[Site, None] = {}
         pending = list(values)
         while pending:
-            site = self.layout.writer.get(pending.pop())
+            site = self.site_graph.writer.get(pending.pop())
             if site is not None and site not in found and enter(site):
                 found[site] = None
                 pending += site.inputs
@@ -67,14 +67,14 @@ class Scene:
         found: dict[Site, None] = {}
         pending = list(values)
         while pending:
-            for site in self.layout.readers.get(pending.pop(), ()):
+            for site in self.site_graph.readers.get(pending.pop(), ()):
                 if site not in found and enter(site):
                     found[site] = None
                     pending += site.writes if leave(site) else ()
         return list(found)
 
 
-Rule = Callable[[Scene], Findings]
+Rule = Callable[[RuleContext], Findings]
 
 RULES: dict[str, Rule] = {}
 """Where two rules keep a site, the earlier one gives the reason."""

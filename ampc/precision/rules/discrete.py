@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from ampc.graph import marks, ops
 from ampc.graph.query import attribute, element_type, op_name, operand, operands, produced_by
-from ampc.graph.tensors import FLOAT, FLOATS, is_readable, scalar_constant, step_at_one
-from ampc.precision.rules.base import Findings, Scene, because, is_light, rule
+from ampc.graph.tensors import FLOAT, FLOATS, is_constant, scalar_constant, step_at_one
+from ampc.precision.rules.base import Findings, RuleContext, because, is_light, rule
 from ampc.precision.sites import Site
 
 _COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
@@ -39,11 +39,11 @@ def _truncates(node: ir.Node) -> bool:
 
 
 @rule("shape")
-def decides_a_shape(scene: Scene) -> Findings:
+def decides_a_shape(context: RuleContext) -> Findings:
     """Everything behind a rounded size: one flipped rounding changes the shape of the result."""
     pending = [
         value
-        for node in scene.nodes
+        for node in context.nodes
         if node.op_type in _SIZE_OPERANDS
         for value in _present(node, _SIZE_OPERANDS.get(op_name(node), ()))
     ]
@@ -56,35 +56,35 @@ def decides_a_shape(scene: Scene) -> Findings:
             seen.add(node)
             is_integer_work = all(element_type(v) not in FLOATS for v in operands(node))
             pending += operands(node) if is_integer_work or _truncates(node) else ()
-    return because(scene.upstream(rounded, lambda _: True), "it leads to the size of a tensor")
+    return because(context.upstream(rounded, lambda _: True), "it leads to the size of a tensor")
 
 
 @rule("choice")
-def feeds_a_choice(scene: Scene) -> Findings:
+def feeds_a_choice(context: RuleContext) -> Findings:
     """What lies between the last matrix product and a rounding, an index or a threshold."""
     kept: set[Site] = set()
-    for node in (n for n in scene.nodes if n.op_type in _EXACT_OPERANDS or n.op_type == "Cast"):
+    for node in (n for n in context.nodes if n.op_type in _EXACT_OPERANDS or n.op_type == "Cast"):
         op = op_name(node)
         exact = _present(node, (0,) if _truncates(node) else _EXACT_OPERANDS.get(op, ()))
         is_sign_test = op in _COMPARISONS and any(scalar_constant(value) == 0 for value in exact)
         if not exact or is_sign_test or marks.role(node) == marks.Role.BACKWARD:
             continue
-        before = scene.upstream(exact, lambda site: is_light(site) and site not in kept)
+        before = context.upstream(exact, lambda site: is_light(site) and site not in kept)
         kept.update(before)
         yield from because(before, f"it feeds a discrete choice or a position in {node.name!r}")
-        for site in scene.layout.of_node.get(node, ()):
+        for site in context.site_graph.of_node.get(node, ()):
             if any(read.value() in exact for read in site.reads):
                 yield site, "it makes a discrete choice or reads a position"
 
 
 @rule("count")
-def counts_and_positions(scene: Scene) -> Findings:
+def counts_and_positions(context: RuleContext) -> Findings:
     """Whole numbers are exact only to 2048 in fp16 and 256 in bf16, and angles need their units."""
     counts: set[ir.Value] = set()
-    for site in scene.layout.sites:
+    for site in context.site_graph.sites:
         if site.op not in ("Cast", "Range", "CumSum") and counts.isdisjoint(site.inputs):
             continue
-        variable = [value for value in site.inputs if not is_readable(value)]
+        variable = [value for value in site.inputs if not is_constant(value)]
         is_converted = site.op == "Cast" and element_type(site.node.inputs[0]) in _WIDE_INTEGERS
         is_derived = bool(variable) and counts.issuperset(variable)
         is_count = is_converted or is_derived or site.op in ("Range", "CumSum")
@@ -93,35 +93,35 @@ def counts_and_positions(scene: Scene) -> Findings:
             yield site, "it holds counts, positions or a running sum"
 
     def makes_angles(site: Site) -> bool:
-        computed = [value for value in site.inputs if _varies(scene, value)]
+        computed = [value for value in site.inputs if _varies(context, value)]
         return is_light(site) or counts.issuperset(computed)
 
     def has_small_angle(wave: Site) -> bool:
         """As in a periodic activation. A made-up input says nothing of a real time or position."""
-        peak = scene.peak(operands(wave.node)[0])
-        if scene.ranges is None or peak is None or peak * step > _LARGEST_ANGLE_STEP:
+        peak = context.peak(operands(wave.node)[0])
+        if context.ranges is None or peak is None or peak * step > _LARGEST_ANGLE_STEP:
             return False
-        before = scene.upstream(wave.inputs, is_light) if scene.ranges.synthetic else ()
+        before = context.upstream(wave.inputs, is_light) if context.ranges.synthetic else ()
         return not any(value.is_graph_input() for s in (wave, *before) for value in s.inputs)
 
-    step = step_at_one(scene.layout.dtype)
-    waves = [site for site in scene.forward(*_TRIGONOMETRY) if not has_small_angle(site)]
-    angles = scene.upstream([value for site in waves for value in site.inputs], makes_angles)
+    step = step_at_one(context.site_graph.dtype)
+    waves = [site for site in context.forward(*_TRIGONOMETRY) if not has_small_angle(site)]
+    angles = context.upstream([value for site in waves for value in site.inputs], makes_angles)
     yield from because([*waves, *angles], "it computes an angle, which needs absolute precision")
 
 
-def _varies(scene: Scene, value: ir.Value) -> bool:
-    while (site := scene.layout.writer.get(value)) and len(site.inputs) == 1:
+def _varies(context: RuleContext, value: ir.Value) -> bool:
+    while (site := context.site_graph.writer.get(value)) and len(site.inputs) == 1:
         if site.op not in ops.MOVES and site.op != "Cast":
             break
         value = site.inputs[0]
-    return not is_readable(value)
+    return not is_constant(value)
 
 
 @rule("quantized")
-def quantized(scene: Scene) -> Findings:
-    for site in scene.layout.with_op("QuantizeLinear", "DequantizeLinear"):
+def quantized(context: RuleContext) -> Findings:
+    for site in context.site_graph.with_op("QuantizeLinear", "DequantizeLinear"):
         yield site, "quantization scales stay exact"
-        for reader in scene.layout.readers.get(site.node.outputs[0], ()):
+        for reader in context.site_graph.readers.get(site.node.outputs[0], ()):
             if all(produced_by(value, "DequantizeLinear") for value in reader.inputs[:2]):
                 yield reader, "it is part of a quantized pattern, which runs in integers"

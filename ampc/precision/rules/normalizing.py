@@ -5,9 +5,16 @@ from __future__ import annotations
 from ampc.graph import marks, ops
 from ampc.graph.query import operand
 from ampc.graph.tensors import scalar_constant
-from ampc.precision.rules.base import Findings, Scene, because, is_light, rule, scalar_operands
+from ampc.precision.rules.base import (
+    Findings,
+    RuleContext,
+    because,
+    is_light,
+    rule,
+    scalar_operands,
+)
 from ampc.precision.sites import Site
-from ampc.rewrites.norms import find_norms
+from ampc.rewrite.norms import find_norms
 
 _LARGEST_EPSILON = 1.001e-4
 _REDUCTIONS = {"ReduceMean", "ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
@@ -33,33 +40,33 @@ def _leads_on(site: Site) -> bool:
 
 
 @rule("norm")
-def written_out_norm(scene: Scene) -> Findings:
-    roots = (site.node for site in scene.layout.with_op("Sqrt", "Pow"))
+def written_out_norm(context: RuleContext) -> Findings:
+    roots = (site.node for site in context.site_graph.with_op("Sqrt", "Pow"))
     for norm in find_norms(roots):
         yield from ((node, f"it is part of a written-out {norm.op}") for node in norm.nodes)
-    for site in scene.forward("ReduceMean", "ReduceSum"):
-        square = scene.layout.writer.get(site.inputs[0]) if site.inputs else None
+    for site in context.forward("ReduceMean", "ReduceSum"):
+        square = context.site_graph.writer.get(site.inputs[0]) if site.inputs else None
         if square is not None and _is_square(square):
-            after = scene.downstream(site.writes, is_light, _leads_on)
+            after = context.downstream(site.writes, is_light, _leads_on)
             yield from because([square, site, *after], "it computes or uses a mean of squares")
 
 
 @rule("statistics")
-def trained_batch_norm(scene: Scene) -> Findings:
-    if marks.PARAMETERS in scene.layout.model.meta:
-        for site in scene.layout.with_op("BatchNormalization"):
+def trained_batch_norm(context: RuleContext) -> Findings:
+    if marks.PARAMETERS in context.site_graph.model.meta:
+        for site in context.site_graph.with_op("BatchNormalization"):
             if len(site.reads) > 1:
                 yield site, "its 16-bit kernel would round its scale, bias and statistics too"
 
 
 @rule("epsilon")
-def tiny_epsilon(scene: Scene) -> Findings:
+def tiny_epsilon(context: RuleContext) -> Findings:
     def is_statistic(site: Site) -> bool:
         return site.op in _REDUCTIONS | _RESHAPES | {"Sqrt", "Abs"} or _is_square(site)
 
-    for site in filter(_is_guard, scene.forward("Add", "Max", "Clip")):
-        after = scene.downstream(site.writes, is_light, _leads_on)
+    for site in filter(_is_guard, context.forward("Add", "Max", "Clip")):
+        after = context.downstream(site.writes, is_light, _leads_on)
         if any(later.op in ("Div", "Sqrt", "Reciprocal", "Pow", "Log") for later in after):
-            before = scene.upstream(site.inputs, is_statistic)
+            before = context.upstream(site.inputs, is_statistic)
             why = f"{site.node.name!r} guards it with a tiny epsilon"
             yield from because([*before, site, *after], why)

@@ -1,0 +1,1 @@
+"""Arrays from users' files, as feeds and data sets."""

@@ -1,0 +1,1 @@
+"""Made-up inputs, for a model that comes with no data."""

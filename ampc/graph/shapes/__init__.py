@@ -1,0 +1,1 @@
+"""Types, shapes and small integer contents, as the graph proves them."""

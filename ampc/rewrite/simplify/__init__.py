@@ -1,0 +1,1 @@
+"""Making a graph lean: shared subexpressions, and local rewrites."""

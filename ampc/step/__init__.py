@@ -1,0 +1,1 @@
+"""What a compiled step and its checkpoints store."""

@@ -1,0 +1,18 @@
+"""ONNX Runtime's WebGPU provider, natively or in a browser."""
+
+from ampc.targets.kernels import KernelTable
+from ampc.targets.target import Limits, OpsetPolicy, Target
+from ampc.targets.webgpu.quirks import quirk
+
+_KERNELS = KernelTable.of_package(__name__)
+
+TARGET = Target(
+    "webgpu",
+    device="webgpu",
+    low_types=("float16",),
+    kernels=_KERNELS,
+    quirk=quirk,
+    opsets=OpsetPolicy(_KERNELS.newest_opset, raises_to_fuse=True),
+    # A shader is sure of eight storage buffers, and one of them holds the input.
+    limits=Limits(split_pieces=7),
+)

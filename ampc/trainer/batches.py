@@ -1,0 +1,58 @@
+"""Checks on the batches that a Trainer is given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ampc.data.feeds import Feeds, conform
+from ampc.graph.tensors import Array
+from ampc.step.manifest import Manifest, Objective
+from ampc.support.errors import AmpcError
+
+Batches = Mapping[str, Any] | Iterable[Mapping[str, Any]]
+"""One batch, or several."""
+
+
+def each_batch(feeds: Batches) -> Iterable[Mapping[str, Any]]:
+    if isinstance(feeds, Mapping):
+        return [feeds]
+    if isinstance(feeds, str | bytes | np.ndarray) or not isinstance(feeds, Iterable):
+        raise AmpcError(f"a batch maps input names to arrays; it is not a {type(feeds).__name__}")
+    return feeds
+
+
+def prepared(feeds: Any, inputs: Sequence[ir.Value], manifest: Manifest) -> Feeds:
+    batch = conform(feeds, inputs, where="the batch")
+    for name, item in batch.items():
+        if not isinstance(item, np.ndarray) or item.dtype.hasobject:
+            raise AmpcError(f"the input {name!r} is not a numeric tensor, which training needs")
+    if not row_count(batch, manifest):
+        raise AmpcError("the batch has no rows")
+    if manifest.objective and manifest.objective.labels in batch:
+        check_labels(batch[manifest.objective.labels], manifest.objective)
+    return batch
+
+
+def row_count(batch: Feeds, manifest: Manifest) -> int:
+    """The length of the labels, or else of the first input that has one."""
+    names = [manifest.objective.labels, *batch] if manifest.objective else batch
+    return next((len(batch[name]) for name in names if name in batch and batch[name].ndim), 1)
+
+
+def check_labels(labels: Array, objective: Objective) -> None:
+    """A GPU reads past the last class without a word, and counts negative labels from the end."""
+    if objective.classes is None or labels.dtype.kind not in "iu":
+        return
+    outside = labels[(labels < 0) | (labels >= objective.classes)]
+    if (wrong := outside[outside != objective.ignore_index]).size:
+        ignored = (
+            "" if objective.ignore_index is None else f", or {objective.ignore_index} to ignore"
+        )
+        raise AmpcError(
+            f"{objective.labels!r} holds {wrong[0]}, but the model has {objective.classes} "
+            f"classes: labels run from 0 to {objective.classes - 1}{ignored}"
+        )

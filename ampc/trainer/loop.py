@@ -1,0 +1,188 @@
+"""The loop of ``ampc train``: epochs, evaluation, checkpoints, and knowing when to stop."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+from ampc.data.dataset import Dataset
+from ampc.data.feeds import Note
+from ampc.graph.tensors import Array
+from ampc.step.checkpoint import FILE_NAME
+from ampc.step.step import Step
+from ampc.support.errors import AmpcError
+from ampc.support.files import signals_deferred
+from ampc.trainer.batches import Batches, check_labels
+from ampc.trainer.overflow import reason_to_stop
+from ampc.trainer.ranks import Ranks
+from ampc.trainer.run_log import RunLog
+from ampc.trainer.run_settings import RunSettings
+from ampc.trainer.trainer import Evaluation, Outcome, Trainer
+from ampc.training.scaling import FLOOR
+
+_NOTES_KEY = "train"
+
+
+def checkpoint_in(folder: Path) -> Path:
+    if folder.exists() and not folder.is_dir():
+        raise AmpcError(f"--checkpoint takes a folder, and {folder} is a file")
+    return folder / FILE_NAME
+
+
+class Loop:
+    """One run. Making it resumes from ``checkpoint``, if that exists. All ranks go in step."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        step: Step,
+        data: Dataset,
+        held_out: Dataset | None,
+        settings: RunSettings,
+        *,
+        checkpoint: Path | None,
+        ranks: Ranks,
+        note: Note,
+    ) -> None:
+        self.trainer, self.data, self.held_out = trainer, data, held_out
+        self.checkpoint, self.ranks = checkpoint, ranks
+        self.epoch = self.row = 0
+        self.outcome: Outcome | None = None
+        self.evaluation: Evaluation | None = None
+        self.failure: str | None = None
+        """Why the run could not go on."""
+        self.signal: int | None = None
+        if checkpoint is not None and ranks.from_leader(checkpoint.exists()):
+            settings = self._resume(checkpoint, settings, note)
+        self.resumed_at = trainer.steps
+        with ranks.together():
+            settings = settings.batched(data.fixed_batch, ranks.size)
+            self.batch_size = settings.batch_size or 0
+            self.last_step = self._last_step(settings)
+            if schedule := settings.chosen_schedule(step, self.last_step):
+                trainer.schedule = schedule
+                if settings.schedule and hasattr(schedule, "total_steps"):
+                    settings = dataclasses.replace(settings, total_steps=schedule.total_steps)
+            self.settings = dataclasses.replace(settings, shuffle=settings.shuffle is not False)
+            for dataset in filter(None, (data, held_out)):
+                _check(dataset, step, note)
+
+    def _resume(self, checkpoint: Path, settings: RunSettings, note: Note) -> RunSettings:
+        place = self.trainer.load(checkpoint).get(_NOTES_KEY)
+        if settings.seed not in (None, self.trainer.seed):
+            note(f"keeping the seed of the run that is resumed, {self.trainer.seed}")
+        if place is None:  # saved by a loop of the user's own
+            return settings
+        self.epoch = place["epoch"]
+        if place["rows"] == self.data.rows and place["row"] < self.data.usable_rows:
+            self.row = place["row"] - place["row"] % (self.data.fixed_batch or 1)
+        else:
+            note(f"the data has {self.data.rows} rows and had {place['rows']}; its epoch restarts")
+        return settings.resuming(place["settings"])
+
+    def _last_step(self, settings: RunSettings) -> int:
+        """Steps and epochs count from the start of the run, not from where it resumes."""
+        if settings.steps is not None and settings.epochs is None:
+            return settings.steps
+        rows, epochs_left = self.data.usable_rows, (settings.epochs or 1) - self.epoch
+        in_this_epoch = -(-(rows - self.row) // self.batch_size)
+        left = in_this_epoch + (epochs_left - 1) * -(-rows // self.batch_size)
+        last = self.trainer.steps + (left if epochs_left > 0 else 0)
+        return last if settings.steps is None else min(last, settings.steps)
+
+    def run(self, log: RunLog, on_step: Callable[[], None]) -> None:
+        trainer, order, stuck_steps = self.trainer, None, 0
+        with signals_deferred() as caught:
+            while trainer.steps < self.last_step and not (self.signal or self.failure):
+                if order is None or self.row == 0:
+                    seed = trainer.seed if self.settings.shuffle else None
+                    order = self.data.order(self.epoch, seed)
+                rows = order[self.row : self.row + self.batch_size]
+                scale = trainer.loss_scale
+                outcome = self._step(rows, log)
+                is_stuck = outcome.found_inf and (scale <= FLOOR or trainer.stop_update)
+                stuck_steps = stuck_steps + 1 if is_stuck else 0
+                if reason := reason_to_stop(outcome.loss, scale, stuck_steps):
+                    self.failure = self._explain(reason, rows)
+                    break
+                if self._evaluation_is_due() and (result := self._evaluate()):
+                    log.add(
+                        step=trainer.steps, eval_loss=result.loss, eval_accuracy=result.accuracy
+                    )
+                on_step()
+                self.signal = next(filter(None, self.ranks.gather(max(caught, default=0))), None)
+                is_last = self.signal or trainer.steps == self.last_step
+                if is_last or trainer.steps % self.settings.checkpoint_every == 0:
+                    self._save()
+            caught.clear()  # the run has stopped, which is all that they ask
+        if self.outcome is None:
+            self._evaluate()
+
+    def _step(self, rows: Array, log: RunLog) -> Outcome:
+        scale = self.trainer.loss_scale
+        self.outcome = outcome = self.trainer.step(self._batches(rows))
+        log.add(
+            step=self.trainer.steps,
+            epoch=self.epoch + 1,
+            loss=outcome.loss,
+            loss_scale=scale,
+            skipped=outcome.found_inf,
+            learning_rate=outcome.learning_rate,
+        )
+        self.row += len(rows)
+        if self.row >= self.data.usable_rows:
+            self.epoch, self.row = self.epoch + 1, 0
+        return outcome
+
+    @property
+    def _piece_count(self) -> int:
+        if self.data.fixed_batch:
+            return self.batch_size // self.data.fixed_batch
+        return self.ranks.size * (self.settings.micro_batches or 1)
+
+    def _batches(self, rows: Array) -> Batches:
+        """This rank's micro-batches: none, if a last batch has fewer rows than there are ranks."""
+        if self._piece_count == self.ranks.size == 1:
+            return self.data.take(rows)
+        pieces = self.data.pieces(rows, self._piece_count)
+        return map(self.data.take, pieces[self.ranks.rank :: self.ranks.size])
+
+    def _evaluation_is_due(self) -> bool:
+        steps, every = self.trainer.steps, self.settings.eval_every
+        return steps == self.last_step or (steps % every == 0 if every else self.row == 0)
+
+    def _evaluate(self) -> Evaluation | None:
+        if (data := self.held_out) is not None:
+            size = -(-self.batch_size // self._piece_count)
+            pieces = data.pieces(data.order(0, None), -(-data.usable_rows // size))
+            own = pieces[self.ranks.rank :: self.ranks.size]
+            self.evaluation = self.trainer.evaluate(map(data.take, own))
+        return self.evaluation
+
+    def _explain(self, reason: str, rows: Array) -> str:
+        findings = self.ranks.gather(self.trainer.diagnose(self._batches(rows)))
+        found = next(filter(None, findings), "no node overflows when the batch is run again")
+        return f"stopped at step {self.trainer.steps}: {reason}; {found}"
+
+    def _save(self) -> None:
+        # An update can overflow a weight although its gradient was finite.
+        if spoilt := self.trainer.diagnose([]):
+            self.failure = f"stopped at step {self.trainer.steps}: {spoilt}"
+        elif self.checkpoint is not None:
+            place = {"epoch": self.epoch, "row": self.row, "rows": self.data.rows}
+            notes = {_NOTES_KEY: {**place, "settings": self.settings.remembered()}}
+            self.trainer.save(self.checkpoint, notes)
+
+
+def _check(data: Dataset, step: Step, note: Note) -> None:
+    """Say now what would otherwise show only when its row comes up."""
+    if left_out := data.rows - data.usable_rows:
+        note(
+            f"the step takes exactly {data.fixed_batch} rows at a time, so each pass over "
+            f"{data.label} leaves out {left_out} of its {data.rows} rows"
+        )
+    if objective := step.manifest.objective:
+        for labels in data.arrays(objective.labels):
+            for start in range(0, len(labels), 4096):  # they may be larger than memory
+                check_labels(labels[start : start + 4096], objective)

@@ -1,0 +1,363 @@
+"""Running a step again and again, with its state kept on the device."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from ampc.data.feeds import Feeds
+from ampc.graph.io.load import ModelSource
+from ampc.graph.tensors import FLOAT, Array, convert_array
+from ampc.runtime.buffers import Buffer, Program
+from ampc.runtime.devices import resolve_device
+from ampc.runtime.emulate import holds_low
+from ampc.step import checkpoint
+from ampc.step.checkpoint import Checkpoint, Progress, checkpoint_file
+from ampc.step.manifest import STOP_UPDATE
+from ampc.step.step import Step
+from ampc.support.errors import AmpcError, AmpcWarning, require_count, require_number
+from ampc.support.files import PathLike
+from ampc.trainer import step_graphs
+from ampc.trainer.averaging import Average, Part, mean_loss
+from ampc.trainer.batches import Batches, each_batch, prepared, row_count
+from ampc.trainer.export import trained_model
+from ampc.trainer.overflow import diagnose
+from ampc.trainer.ranks import Ranks
+
+Buffers = dict[str, Buffer]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: float
+    """Unscaled."""
+    scaled_loss: float
+    found_inf: bool
+    """Whether a gradient overflowed, so that the step was skipped."""
+    loss_scale: float
+    """The scale of the next step."""
+    learning_rate: float | None
+    """The rate of this step. None if the model brought its own update."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float
+    accuracy: float | None
+    """Only for cross-entropy."""
+    rows: int
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """Replaced in one assignment, so that an error or a signal never leaves half a step."""
+
+    current: Buffers
+    spare: Buffers
+    """What a step writes to: ONNX Runtime cannot safely write over its own inputs."""
+    progress: Progress
+    loss_scale: float
+    learning_rate: float | None
+
+
+class Trainer:
+    """Trains with a compiled step, given as a ``Step`` or a path.
+
+    ``schedule`` maps the number of applied steps to a learning rate. ``seed`` seeds Dropout and
+    other random ops. With ``comm``, an mpi4py communicator, each rank feeds its own rows, and all
+    must call ``step``, ``evaluate``, ``save`` and ``load`` together.
+    """
+
+    def __init__(
+        self,
+        step: Step | PathLike,
+        device: str = "auto",
+        *,
+        schedule: Callable[[int], float] | None = None,
+        seed: int = 0,
+        comm: Any = None,
+    ) -> None:
+        self._ranks = Ranks(comm)
+        with self._ranks.together():
+            require_count("seed", seed, least=0)
+            if not isinstance(step, Step | str | os.PathLike):
+                raise AmpcError(
+                    f"a Trainer takes a compiled step or its path, not {type(step).__name__}; "
+                    "make one with ampc.decorate(optimizer).minimize(model, loss=...)"
+                )
+            self._step = step if isinstance(step, Step) else Step.load(step)
+            self._manifest = self._step.manifest
+            self._device = resolve_device(
+                device, "cuda", self._manifest.dtype, self._ranks.local_rank, self._ranks.local_size
+            )
+            self.device = self._device.name
+            self._data_inputs = self._step.data_inputs
+            self._kept_on_overflow = step_graphs.kept_on_overflow(self._manifest)
+            self.emulated = self.device == "cpu" and holds_low(self._step.model)
+            self.schedule = self._step.schedule if schedule is None else schedule
+            current, spare = self._allocate(), self._allocate()
+            for name, tensor in self._step.state.items():
+                current[name].write(tensor.numpy())
+            self._begin(current, spare, Progress(seed=int(seed)))
+        if len(set(self._ranks.gather(self._manifest.fingerprint))) > 1:
+            raise AmpcError("the ranks were given different steps")
+
+    def __repr__(self) -> str:
+        where = f"emulating {self._manifest.dtype} on cpu" if self.emulated else f"on {self.device}"
+        return f"<Trainer {where}, after {self.steps} steps>"
+
+    @property
+    def steps(self) -> int:
+        """Steps taken, skipped ones included."""
+        return self._now.progress.steps
+
+    @property
+    def applied_steps(self) -> int:
+        return self._now.progress.applied_steps
+
+    @property
+    def seed(self) -> int:
+        return self._now.progress.seed
+
+    @property
+    def loss_scale(self) -> float:
+        return self._now.loss_scale
+
+    @property
+    def schedule(self) -> Callable[[int], float] | None:
+        return self._schedule
+
+    @schedule.setter
+    def schedule(self, schedule: Callable[[int], float] | None) -> None:
+        if schedule is not None:
+            self._rate_input()
+            if not callable(schedule):
+                raise AmpcError(f"a schedule is a callable of the step count, not {schedule!r}")
+        self._schedule = schedule
+
+    @property
+    def learning_rate(self) -> float | None:
+        """The base rate of the next step. Setting it ends any schedule."""
+        if self._schedule is None:
+            return self._now.learning_rate
+        return _checked_rate(self._schedule(self.applied_steps), "the schedule's learning rate")
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self._write_rate(_checked_rate(rate, "learning_rate"))
+        self._schedule = None
+
+    @property
+    def stop_update(self) -> bool:
+        """While true, the loss scale stays as it is. Overflowing steps are still skipped."""
+        name = self._manifest.counters.get(STOP_UPDATE)
+        return name is None or bool(self._now.current[name].number())
+
+    @stop_update.setter
+    def stop_update(self, stop: bool) -> None:
+        if name := self._manifest.counters.get(STOP_UPDATE):
+            self._now.current[name].write(bool(stop))
+        elif not stop:
+            warnings.warn("this step's loss scale is fixed", AmpcWarning, stacklevel=2)
+
+    def step(self, feeds: Batches) -> Outcome:
+        """One update, from a batch or from the mean gradient of an iterable of micro-batches."""
+        rate = self.learning_rate
+        if rate is not None and rate != self._now.learning_rate:
+            self._write_rate(rate)
+        manifest, now = self._manifest, self._now
+        outputs = {manifest.state[name]: buffer for name, buffer in now.spare.items()}
+        flag = [manifest.found_inf] if manifest.found_inf else []
+        if self._ranks.size == 1 and isinstance(feeds, Mapping):
+            program = self._program("the step", step_graphs.whole_step)
+            inputs = now.current | self._prepared(feeds, self._data_inputs)
+            fetched = program.run(inputs, outputs, [manifest.loss, *flag])
+            loss = float(fetched[manifest.loss].item())
+        else:
+            loss, fetched = self._in_halves(feeds, outputs, flag)
+        found_inf = any(fetched[name].item() for name in flag)
+        self._advance(found_inf)
+        return Outcome(loss, loss * now.loss_scale, found_inf, self.loss_scale, rate)
+
+    def parameters(self) -> dict[str, Array]:
+        """Copies of the trained parameters, in fp32."""
+        read = functools.lru_cache(maxsize=1)(self._read)
+        return {
+            name: np.array(parameter.view(read(parameter.state)), np.float32)
+            for name, parameter in self._manifest.parameters.items()
+        }
+
+    def gradients(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        """This batch's unscaled fp32 gradients, before clipping and decay. Changes no state."""
+        parameters = self._manifest.parameters
+        spans = {name: p.gradient for name, p in parameters.items() if p.gradient is not None}
+        tensors = list(dict.fromkeys(span.tensor for span in spans.values()))
+        if not tensors:
+            raise AmpcError("the step does not record which tensors are its gradients")
+        program = self._program("the gradients", lambda step: step.cut(tensors))
+        inputs = self._now.current | self._prepared(feeds, self._data_inputs)
+        fetched = program.run(inputs, {}, tensors)
+        return {name: parameters[name].view(fetched[s.tensor], s) for name, s in spans.items()}
+
+    def evaluate(self, feeds: Batches) -> Evaluation:
+        """The loss over one batch or many, with Dropout off and running statistics in use."""
+        parts, hits, rows = [], np.zeros(2), 0
+        with self._ranks.together():
+            program = self._program("the evaluation", step_graphs.evaluation)
+            inputs = [value for value in program.inputs if value.name not in self._step.state]
+            extra = [step_graphs.HITS] if step_graphs.HITS in program.output_names else []
+            for given in each_batch(feeds):
+                batch = self._prepared(given, inputs)
+                fetched = program.run(self._now.current | batch, {}, [*self._summary, *extra])
+                parts.append(self._part(fetched, batch))
+                hits += fetched.get(step_graphs.HITS, 0)
+                rows += row_count(batch, self._manifest)
+        gathered = self._ranks.gather((parts, hits, rows))
+        parts = [part for own, _, _ in gathered for part in own]
+        if not parts:
+            raise AmpcError("there are no batches to evaluate")
+        right, counted = np.sum([own for _, own, _ in gathered], axis=0)
+        accuracy = float(right / counted) if counted else None
+        return Evaluation(mean_loss(parts), accuracy, sum(own for _, _, own in gathered))
+
+    def diagnose(self, feeds: Batches) -> str | None:
+        """In words, the first thing that is not finite: state, an input or a node's result."""
+        batches = (self._prepared(batch, self._data_inputs) for batch in each_batch(feeds))
+        return diagnose(self._step, self._read, batches, self._device)
+
+    def save(self, path: PathLike, notes: Mapping[str, Any] | None = None) -> None:
+        """Write a checkpoint, whole or not at all. ``load`` gives back ``notes``, any JSON data."""
+        progress = dataclasses.replace(self._now.progress, notes=dict(notes or {}))
+        with self._ranks.together():
+            if self._ranks.leads:
+                checkpoint.save(checkpoint_file(path), self._step, self._read, progress)
+
+    def load(self, path: PathLike) -> dict[str, Any]:
+        """Go on from a checkpoint, and return its notes. One that is refused changes nothing."""
+        now, ranks, progress = self._now, self._ranks, self._now.progress
+        with ranks.together():
+            if ranks.leads:  # the others may be on machines that do not have the file
+                stored = Checkpoint(checkpoint_file(path), self._step)
+                progress = stored.progress
+                for name, array in stored.state():
+                    now.spare[name].write(array)
+        if ranks.size > 1:
+            for buffer in now.spare.values():
+                array = buffer.read()
+                ranks.broadcast(array)
+                buffer.write(array)
+        progress = ranks.from_leader(progress)
+        self._begin(now.spare, now.current, progress)
+        return progress.notes
+
+    def _trained_model(self, source: ModelSource | None) -> ir.Model:
+        manifest = self._manifest
+        needed = {p.state for p in manifest.parameters.values()} | {*manifest.statistics.values()}
+        state = {
+            name: convert_array(self._read(name), self._step.state[name].dtype) for name in needed
+        }
+        return trained_model(self._step, state, source)
+
+    def _allocate(self) -> Buffers:
+        return {
+            name: Buffer(self._device, tensor.dtype, tensor.shape.numpy())
+            for name, tensor in self._step.state.items()
+        }
+
+    def _begin(self, current: Buffers, spare: Buffers, progress: Progress) -> None:
+        scale, rate = self._manifest.loss_scale, self._manifest.learning_rate
+        self._programs: dict[str, Program] = {}  # opened anew, with seeds that suit this step
+        self._now = _Snapshot(
+            current,
+            spare,
+            progress,
+            loss_scale=current[scale].number() if scale else 1.0,
+            learning_rate=float(str(current[rate].read().flat[0])) if rate else None,
+        )
+
+    def _advance(self, found_inf: bool) -> None:
+        now, scale = self._now, self._manifest.loss_scale
+        current, spare = dict(now.spare), dict(now.current)
+        for name in self._kept_on_overflow if found_inf else ():
+            current[name], spare[name] = spare[name], current[name]
+        applied = self.applied_steps + (not found_inf)
+        progress = Progress(self.steps + 1, applied, self.seed)
+        loss_scale = current[scale].number() if scale else 1.0
+        self._now = _Snapshot(current, spare, progress, loss_scale, now.learning_rate)
+
+    def _program(self, what: str, cut: Callable[[Step], ir.Model]) -> Program:
+        """Random generators live in the session, so a resumed run or a rank needs its own seed."""
+        if what not in self._programs:
+            key = repr((self.seed, self.steps, self._ranks.rank, what)).encode()
+            seed = int.from_bytes(hashlib.sha256(key).digest()[:4], "little")
+            self._programs[what] = Program(cut(self._step), self._device, f"running {what}", seed)
+        return self._programs[what]
+
+    @functools.cached_property
+    def _average(self) -> Average:
+        return Average(self._step, self._device)
+
+    def _in_halves(
+        self, feeds: Batches, outputs: Buffers, flag: list[str]
+    ) -> tuple[float, dict[str, Array]]:
+        parts, settings, state = [], {}, self._now.current
+        with self._ranks.together():
+            average, first = self._average, self._program("a micro-batch", Step.gradient_graph)
+            second = self._program("the update", step_graphs.update_half)
+            average.reset()
+            for given in each_batch(feeds):
+                batch = self._prepared(given, self._data_inputs)
+                fetched = first.run(state | batch, average.destination(), self._summary)
+                parts.append(self._part(fetched, batch))
+                average.take(parts[-1][1])
+                # A model's own update may read inputs, such as its learning rate.
+                settings = {name: batch[name] for name in batch if name in second.input_names}
+        gathered = self._ranks.gather((parts, settings))
+        with_rows = [(own, settings) for own, settings in gathered if own]
+        if not with_rows:
+            raise AmpcError("a step needs at least one batch")
+        if self._ranks.size > 1:
+            average.join(self._ranks, [own for own, _ in gathered])
+        fetched = second.run(state | average.means | with_rows[0][1], outputs, flag)
+        return mean_loss([part for own, _ in with_rows for part in own]), fetched
+
+    @property
+    def _summary(self) -> list[str]:
+        return [name for name in (self._manifest.loss, self._manifest.denominator) if name]
+
+    def _part(self, fetched: Mapping[str, Array], batch: Feeds) -> Part:
+        manifest, denominator = self._manifest, self._manifest.denominator
+        weight = fetched[denominator].item() if denominator else row_count(batch, manifest)
+        return float(fetched[manifest.loss].item()), float(weight)
+
+    def _prepared(self, feeds: Any, inputs: Sequence[ir.Value]) -> dict[str, Any]:
+        return prepared(feeds, inputs, self._manifest)
+
+    def _read(self, name: str) -> Array:
+        return self._now.current[name].read()
+
+    def _rate_input(self) -> str:
+        if self._manifest.learning_rate is None:
+            raise AmpcError(
+                "the model brought its own update, so ampc cannot set its learning rate"
+            )
+        return self._manifest.learning_rate
+
+    def _write_rate(self, rate: float) -> None:
+        self._now.current[self._rate_input()].write(rate)
+        self._now = dataclasses.replace(self._now, learning_rate=rate)
+
+
+def _checked_rate(rate: Any, what: str) -> float:
+    most = float(np.finfo(FLOAT.numpy()).max)
+    require_number(what, rate, lambda x: 0 <= x <= most, "a finite number of at least 0")
+    return float(rate)

@@ -1,0 +1,1 @@
+"""Taking over what a model came with: its loss, backward pass, update or checkpoint."""
