@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import onnx_ir as ir
 
-from ampc.graph import marks, query
+from ampc.graph import marks, ops, query
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.shapes.symbolic import known_ints
@@ -81,8 +81,8 @@ RULES: dict[str, Rule] = {}
 EXPANSIONS: dict[str, Callable[[Forward], Gradients]] = {}
 """Each builds a node's results from other ops, or returns None to leave the node to its rule."""
 
-NO_GRADIENT: set[str] = set()
-"""Ops whose results do not change with a small change of their operands."""
+NO_GRADIENT = set(ops.NO_GRADIENT)
+"""The ops of that trait, less those for which a user has given a rule."""
 
 
 def gradient_rule(

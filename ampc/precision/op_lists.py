@@ -6,29 +6,15 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
+from ampc.graph import ops
 from ampc.graph.schemas import runtime_op_names
 from ampc.support.config import as_names
 from ampc.support.errors import AmpcError, did_you_mean
 
+LOW_OPS = ops.HEAVY
+NORMS = ops.NORMS
 
-def _ops(standard: str, microsoft: str = "") -> frozenset[str]:
-    return frozenset([*standard.split(), *(f"com.microsoft.{op}" for op in microsoft.split())])
-
-
-LOW_OPS = _ops(
-    """Attention CausalConvWithState Conv ConvTranspose DeformConv Einsum Gemm GroupedMatMul GRU
-    LinearAttention LSTM MatMul RNN""",
-    """Attention FusedMatMul GroupQueryAttention MatMulNBits MultiHeadAttention NhwcConv
-    PackedAttention PackedMultiHeadAttention TransposeMatMul""",
-)
-
-NORMS = _ops(
-    """BatchNormalization GroupNormalization InstanceNormalization LayerNormalization
-    LpNormalization LRN MeanVarianceNormalization RMSNormalization SimplifiedLayerNormalization""",
-    "EmbedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization",
-)
-
-_FP32_OPS = NORMS | _ops(
+_FP32_OPS = ops.NORMS | ops.named(
     """Acos Acosh AffineGrid Asin Asinh Atan Atanh Bernoulli BitCast BlackmanWindow ConvInteger Cos
     Cosh CumProd CumSum DequantizeLinear DequantizePacked Det DFT DynamicQuantizeLinear Exp Expm1
     GlobalLpPool HammingWindow HannWindow Log Log1p LogCumSumExp LogSoftmax LpPool MatMulInteger
@@ -39,7 +25,7 @@ _FP32_OPS = NORMS | _ops(
     "BiasSoftmax",
 )
 
-_GRAY_OPS = _ops(
+_GRAY_OPS = ops.named(
     """Abs Add And ArgMax ArgMin AveragePool BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor
     Cast CastLike Ceil Celu CenterCropPad Clip Col2Im Compress Concat ConcatFromSequence Constant
     ConstantOfShape DepthToSpace Div Dropout Elu Equal Erf Expand EyeLike Flatten Floor Gather

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ampc.autodiff.table import NO_GRADIENT
+from ampc.graph import ops
 from ampc.graph.query import ancestors, element_type, op_name, produced_by, subgraphs
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import FLOAT, FLOATS, SMALL, Array
@@ -16,13 +17,10 @@ from ampc.support.errors import AmpcError, listing
 from ampc.support.patterns import select
 from ampc.training.importers.tied_weights import is_uniform
 
-_NORMS = ("Batch", "Layer", "Group", "Instance", "RMS", "SimplifiedLayer")
-_LAYERS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
-_RECURRENT = ("LSTM", "GRU", "RNN")
 _WEIGHT_OPERANDS = {
-    **dict.fromkeys(_LAYERS, (0, 1, 2)),
-    **dict.fromkeys(_RECURRENT, (1, 2, 3, 7)),
-    **{f"{kind}Normalization": (1, 2) for kind in _NORMS},
+    **dict.fromkeys(ops.LAYERS, (0, 1, 2)),
+    **dict.fromkeys(ops.RECURRENT, (1, 2, 3, 7)),
+    **dict.fromkeys(ops.AFFINE_NORMS, (1, 2)),
     "PRelu": (1,),
 }
 _FIRST_SETTING = {
@@ -33,10 +31,7 @@ _FIRST_SETTING = {
     "BatchNormalization": 3,
 }  # fmt: skip
 """By op, the operand from which on all are settings or statistics."""
-_VIEWS = {
-    "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile",
-    "Slice", "Cast",
-}  # fmt: skip
+_VIEWS = ops.REARRANGES | {"Cast"}
 _MASKING = 1e4
 
 
@@ -73,7 +68,7 @@ def cut_off(stored: Mapping[str, ir.Value], loss: ir.Value, reached: set[ir.Valu
         for name, value in stored.items()
         if value not in reached
         and value.dtype == FLOAT
-        and any(op_name(node) in _LAYERS and node in upstream for node, _ in _uses(value))
+        and any(op_name(node) in ops.LAYERS and node in upstream for node, _ in _uses(value))
     ]
 
 
@@ -148,12 +143,12 @@ def _is_weight(value: ir.Value, prefers_initializers: bool) -> bool:
     if prefers_initializers and not value.is_initializer():
         return False
     return not all(
-        _is_statistic(node, index) or op_name(node) in _RECURRENT for node, index in uses
+        _is_statistic(node, index) or op_name(node) in ops.RECURRENT for node, index in uses
     )
 
 
 def _adds_to_layer(node: ir.Node, index: int) -> bool:
-    return op_name(node) == "Add" and produced_by(node.inputs[1 - index], *_LAYERS) is not None
+    return op_name(node) == "Add" and produced_by(node.inputs[1 - index], *ops.LAYERS) is not None
 
 
 def _has_one_channel(node: ir.Node) -> bool:

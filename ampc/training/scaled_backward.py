@@ -20,10 +20,8 @@ from ampc.graph.marks import Role
 from ampc.graph.query import (
     ancestors,
     attribute,
-    is_float_cast,
     name_of,
     op_name,
-    operand,
     operands,
     reads,
     results,
@@ -33,14 +31,7 @@ from ampc.training.importers.roles import is_heavy, mark
 
 _HOLDS_SCALE = "it holds the loss scale, or the gradient that the backward pass starts from"
 
-_REARRANGING = ops.VIEWS | {"Transpose", "Expand", "Slice", "Split", "Tile", "Cast"}
-_IN_FIRST = _REARRANGING | ops.PICKS | {
-    "Neg", "Div", "ReduceSum", "ReduceMean", "CumSum", "Trilu", "AveragePool", "GlobalAveragePool",
-    "DepthToSpace", "SpaceToDepth", "Col2Im", "MaxUnpool", "Resize", "ReverseSequence", "Dropout",
-}  # fmt: skip
-_IN_ALL = {"Add", "Sub", "Sum", "Mean", "Concat"}
-_IN_EACH = {"Where": (1, 2), "ScatterElements": (0, 2), "ScatterND": (0, 2), "Pad": (0, 2)}
-_PRODUCTS = {"Mul", "MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum"}
+_REARRANGING = ops.REARRANGES | {"Split", "Cast"}
 
 
 class _Rank(NamedTuple):
@@ -160,19 +151,10 @@ def _at(node: ir.Node, indices: Iterable[int]) -> list[ir.Value]:
 
 def _linear_operands(node: ir.Node, ranks: Mapping[ir.Value, _Rank]) -> list[int]:
     """The operands to scale so that the result is scaled. Empty if there are none such."""
-    op = op_name(node)
-    if node.outputs[0].dtype not in FLOATS or (op == "Cast" and not is_float_cast(node)):
-        return []
-    if op in _IN_ALL:
-        return list(range(len(node.inputs)))
-    if op in _IN_EACH and attribute(node, "reduction", "none") != "mul":
-        return [index for index in _IN_EACH[op] if operand(node, index) is not None]
-    if op in _PRODUCTS:
-        factors = operands(node) if op == "Einsum" else operands(node)[:2]
-        picked = max(range(len(factors)), key=lambda index: ranks[factors[index]])
-        return [picked, *range(len(factors), len(operands(node)))]
-    is_affine = op == "Resize" and attribute(node, "extrapolation_value", 0.0) != 0
-    return [0] if op in _IN_FIRST and not is_affine and not ops.is_random(node) else []
+    choices = ops.linear_operands(node)
+    if len(choices) < 2:
+        return choices[0] if choices else []
+    return max(choices, key=lambda choice: ranks[operands(node)[choice[0]]])
 
 
 def _is_zero(value: ir.Value | None) -> bool:

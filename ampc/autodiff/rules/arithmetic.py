@@ -6,13 +6,11 @@ import functools
 import math
 
 from ampc.autodiff.shapes import assume_shape, unbroadcast
-from ampc.autodiff.table import NO_GRADIENT, Forward, Gradients, expansion, gradient_rule
+from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
 from ampc.graph import marks
 from ampc.graph.builder import Tensor
 from ampc.graph.query import op_name
 from ampc.graph.tensors import scalar_constant
-
-NO_GRADIENT.update(("Ceil", "EyeLike", "Floor", "Hardmax", "Round", "Sign"))
 
 
 @gradient_rule("Identity")

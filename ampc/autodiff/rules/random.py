@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ampc.autodiff.table import NO_GRADIENT, Forward, Gradients, gradient_rule
+from ampc.autodiff.table import Forward, Gradients, gradient_rule
 from ampc.graph.builder import Tensor
 from ampc.graph.edit import fresh_name
 from ampc.graph.ops import is_random
 from ampc.graph.query import name_of
 from ampc.graph.tensors import BOOL, scalar_constant
-
-NO_GRADIENT.update(("Bernoulli", "RandomNormalLike", "RandomUniformLike"))
 
 
 def second_result(model: ir.Model, node: ir.Node, dtype: ir.DataType) -> ir.Value:

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ampc.graph import marks
+from ampc.graph import marks, ops
 from ampc.graph.query import nodes, operands
 from ampc.graph.tensors import largest, scalar_constant
-from ampc.precision.op_lists import LOW_OPS
 from ampc.precision.ranges import Ranges
 from ampc.precision.sites import Site, SiteGraph
 
@@ -41,9 +40,9 @@ class RuleContext:
     def peak(self, value: ir.Value) -> float | None:
         return self.ranges.peaks.get(value.name or "") if self.ranges else None
 
-    def forward(self, *ops: str) -> Iterator[Site]:
+    def forward(self, *names: str) -> Iterator[Site]:
         """Sites of these ops outside the backward pass, where the loss scaler guards the range."""
-        return (site for site in self.site_graph.with_op(*ops) if site not in self._backward)
+        return (site for site in self.site_graph.with_op(*names) if site not in self._backward)
 
     @functools.cached_property
     def _backward(self) -> set[Site]:
@@ -90,7 +89,7 @@ def rule(name: str) -> Callable[[Rule], Rule]:
 
 def is_light(site: Site) -> bool:
     """Whether keeping it in fp32 is cheap: it is not a matrix product or a convolution."""
-    return site.op not in LOW_OPS
+    return site.op not in ops.HEAVY
 
 
 def scalar_operands(site: Site) -> list[float]:

@@ -10,7 +10,6 @@ from ampc.graph.tensors import FLOAT, FLOATS, is_constant, scalar_constant, step
 from ampc.precision.rules.base import Findings, RuleContext, because, is_light, rule
 from ampc.precision.sites import Site
 
-_COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _SIZE_OPERANDS = {
     "Range": (0, 1, 2), "Reshape": (1,), "Expand": (1,), "ConstantOfShape": (0,), "Tile": (1,),
     "Resize": (1, 2, 3), "Upsample": (1,), "Pad": (1,), "Slice": (1, 2), "Split": (1,),
@@ -19,7 +18,7 @@ _SIZE_OPERANDS = {
 _EXACT_OPERANDS = {
     **dict.fromkeys(("Floor", "Ceil", "Round", "TopK", "ArgMax", "ArgMin", "Hardmax"), (0,)),
     **dict.fromkeys(("Unique", "NonZero", "QuantizeLinear", "DynamicQuantizeLinear"), (0,)),
-    **dict.fromkeys((*_COMPARISONS, "Mod", "OneHot", "NonMaxSuppression"), (0, 1)),
+    **dict.fromkeys((*ops.COMPARISONS, "Mod", "OneHot", "NonMaxSuppression"), (0, 1)),
     **dict.fromkeys(("GridSample", "RoiAlign", "MaxRoiPool", "Upsample"), (1,)),
     "Range": (0, 1, 2),
     "Resize": (1, 2),
@@ -66,7 +65,7 @@ def feeds_a_choice(context: RuleContext) -> Findings:
     for node in (n for n in context.nodes if n.op_type in _EXACT_OPERANDS or n.op_type == "Cast"):
         op = op_name(node)
         exact = _present(node, (0,) if _truncates(node) else _EXACT_OPERANDS.get(op, ()))
-        is_sign_test = op in _COMPARISONS and any(scalar_constant(value) == 0 for value in exact)
+        is_sign_test = op in ops.COMPARISONS and any(scalar_constant(value) == 0 for value in exact)
         if not exact or is_sign_test or marks.role(node) == marks.Role.BACKWARD:
             continue
         before = context.upstream(exact, lambda site: is_light(site) and site not in kept)

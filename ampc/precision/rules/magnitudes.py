@@ -22,18 +22,17 @@ from ampc.graph.tensors import (
     small_constant,
     smallest_normal,
 )
-from ampc.precision.op_lists import LOW_OPS, NORMS
 from ampc.precision.rules.base import Findings, RuleContext, is_light, rule
 from ampc.precision.sites import Site
 
 _MARGIN = 16  # how far inside the type's range an estimate must be to count as safe
 _TOLERABLE_LOSS = 4e-3
 _TYPICAL_MASK = 1e9
-_BOUNDED = NORMS | {
+_BOUNDED = ops.NORMS | {
     "Softmax", "Hardmax", "Sigmoid", "HardSigmoid", "Tanh", "Erf", "Softsign", "Sign", "Sin", "Cos",
     "Atan", "Log", "Exp", "LSTM", "GRU", "RNN", "Attention", "Resize", "com.microsoft.BiasSoftmax",
 }  # fmt: skip
-_PRODUCTS = LOW_OPS | {"Mul"}
+_PRODUCTS = ops.HEAVY | ops.PRODUCTS
 
 
 @rule("range")

@@ -6,18 +6,14 @@ from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
-from ampc.graph import marks
-from ampc.graph.query import ancestors, nodes, operands, produced_by, reads, subgraphs
+from ampc.graph import marks, ops
+from ampc.graph.query import ancestors, nodes, op_name, operands, produced_by, reads, subgraphs
 from ampc.graph.shapes.dims import dims_of, static_dims
 from ampc.graph.tensors import FLOAT, FLOATS
 from ampc.support.errors import AmpcError, did_you_mean
 from ampc.training.losses import NOTES
 
 _GRADIENT_NAMES = ("{}_grad", "{}.grad", "grad_{}", "{}@GRAD")
-_HEAVY = {
-    "MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "Attention", "LSTM", "GRU", "RNN",
-    "FusedMatMul", "MultiHeadAttention",
-}  # fmt: skip
 
 
 def with_nested(node: ir.Node) -> list[ir.Node]:
@@ -26,7 +22,7 @@ def with_nested(node: ir.Node) -> list[ir.Node]:
 
 def is_heavy(node: ir.Node) -> bool:
     """Whether a node is, or holds, a MatMul or its like."""
-    return any(member.op_type in _HEAVY for member in with_nested(node))
+    return any(op_name(member) in ops.HEAVY for member in with_nested(node))
 
 
 def mark(found: Iterable[ir.Node], key: str, note: object) -> None:
