@@ -12,15 +12,16 @@ from ampc.data.feeds import read_batches, required_inputs
 from ampc.graph.io.load import ModelSource
 from ampc.graph.query import element_type, name_of, op_name, values
 from ampc.passes.facts import Measurement
-from ampc.passes.manager import load_normalized
+from ampc.passes.manager import load_normalized, require_dtype
+from ampc.precision.record import read_record
 from ampc.report.summary import measurement_table
 from ampc.runtime.calibration import CannotRun, record_baseline
-from ampc.runtime.compare import over_batches, worst_error
+from ampc.runtime.compare import worst_error
 from ampc.runtime.devices import resolve_device
 from ampc.runtime.divergence import trace_divergence
 from ampc.runtime.session import RunError
 from ampc.support.errors import AmpcError, did_you_mean
-from ampc.support.settings import tolerance_for
+from ampc.support.settings import Settings, default_target, tolerance_for
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,26 @@ def check(
     tolerance: float | None = None,
     *,
     device: str = "auto",
+    target: str | None = None,
 ) -> Comparison:
-    """Run both models on ``data``, or on synthetic inputs, and compare their outputs."""
+    """Run both models on ``data``, or on synthetic inputs, and compare their outputs.
+
+    ``target`` says whose kernels are run or emulated. By default it is the one that the candidate
+    was converted for, or else the device's own, or else ``cuda``.
+    """
     expected, actual = load_normalized(reference), load_normalized(candidate)
     _match_interfaces(expected, actual)
     is_bfloat16 = any(element_type(v) == ir.DataType.BFLOAT16 for v in values(actual.graph))
     dtype = "bfloat16" if is_bfloat16 else "float16"
-    limit, resolved = tolerance_for(dtype, tolerance), resolve_device(device, "cuda", dtype)
+    record = read_record(actual)
+    settings = Settings(
+        dtype, target=target or (record.target if record else default_target(device))
+    )
+    require_dtype(settings)
+    limit, resolved = (
+        tolerance_for(dtype, tolerance),
+        resolve_device(device, settings.target, dtype),
+    )
     notes: list[str] = []
     batches = (
         None if data is None else read_batches(data, list(expected.graph.inputs), notes.append)
@@ -68,14 +82,7 @@ def check(
     except CannotRun as error:
         raise AmpcError(f"the reference cannot be run: {error}") from error
     errors = baseline.errors(actual)
-    measured = Measurement(
-        over_batches(errors),
-        limit,
-        len(baseline),
-        baseline.synthetic,
-        resolved.name,
-        resolved.method,
-    )
+    measured = Measurement.of(errors, baseline, limit)
     overflow = divergence = None
     if not measured.passed:
         worst = max(range(len(errors)), key=lambda index: worst_error(errors[index]))

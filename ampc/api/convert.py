@@ -7,14 +7,21 @@ from typing import Any
 
 from ampc.api.result import Result, execute, with_warnings
 from ampc.graph.io.load import ModelSource
-from ampc.passes.manager import Call
+from ampc.passes.manager import Call, require_dtype
 from ampc.passes.pipeline import Pipeline
 from ampc.precision.op_lists import OpLists
 from ampc.precision.plan_file import PlanFile
 from ampc.support.config import as_names
 from ampc.support.errors import AmpcError, require_number
 from ampc.support.files import PathLike
-from ampc.support.settings import DEVICES, PLACEMENTS, Settings, choose, tolerance_for
+from ampc.support.settings import (
+    PLACEMENTS,
+    Settings,
+    choose,
+    choose_device,
+    default_target,
+    tolerance_for,
+)
 
 
 def convert(
@@ -37,7 +44,8 @@ def convert(
     """Lower a model to 16 bits, and return to fp32 what keeps its error above ``tolerance``.
 
     ``model`` is a path, a ``ModelProto``, an ``ir.Model`` or a ``gs.Graph``, and is not changed.
-    The defaults are float16, O2 and the ``cuda`` target, or what ``plan`` was saved with. ``data``
+    The defaults are float16, O2 and the ``cuda`` target, or what ``plan`` was saved with; with
+    ``device="webgpu"`` the default target is ``webgpu``. ``data``
     is a path, a dict of arrays, or any iterable of those; without it the model is run on synthetic
     inputs, unless ``probe`` is false. ``low_io`` are globs of inputs and outputs to make 16-bit.
     """
@@ -66,11 +74,12 @@ def conversion_pipeline(
     device: str = "auto",
     plugins: Sequence[PathLike] = (),
 ) -> Pipeline:
-    saved = Settings()
+    saved = Settings(target=default_target(device))
     if plan is not None:
         plan_file = PlanFile.read(plan)
         saved, keep_opset = plan_file.settings, keep_opset or plan_file.keep_opset
     settings = Settings(dtype or saved.dtype, level or saved.level, target or saved.target)
+    require_dtype(settings)
     if not isinstance(op_lists, OpLists | None):
         raise AmpcError(f"op_lists must be an ampc.OpLists, not {type(op_lists).__name__}")
     choices = (op_lists or OpLists()).as_options() | _given(low_io=list(as_names(low_io, "low_io")))
@@ -80,7 +89,7 @@ def conversion_pipeline(
         raise AmpcError("--no-probe never runs the model, so it cannot be combined with --data")
     if headroom is not None:
         require_number("headroom", headroom, lambda factor: factor >= 1, "a factor of at least 1")
-    device = choose("device", device, DEVICES)
+    device = choose_device(device)
     limit = {"tolerance": tolerance_for(settings.dtype, tolerance)}
     runs = data is not None or (probe and plan is None)
     opset = _given(keep_opset=keep_opset)

@@ -6,7 +6,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
@@ -15,14 +15,14 @@ import onnx_ir as ir
 from ampc.api.result import Result, execute
 from ampc.graph.io.load import ModelSource, load_model
 from ampc.graph.io.save import save_model, to_proto
-from ampc.passes.manager import Call, run_passes
+from ampc.passes.manager import Call, require_dtype, run_passes
 from ampc.passes.pipeline import Pipeline
 from ampc.passes.update import step_of
 from ampc.precision.op_lists import OpLists
 from ampc.step.step import Step
 from ampc.support.errors import AmpcError, AmpcWarning
 from ampc.support.files import PathLike
-from ampc.support.settings import PLACEMENTS, Settings, choose
+from ampc.support.settings import PLACEMENTS, Settings, choose, choose_device, default_target
 from ampc.training.backward import standalone_gradients
 from ampc.training.draft import Draft
 from ampc.training.optim.optimizer_table import from_table, to_table
@@ -50,17 +50,19 @@ def decorate(
     incr_ratio: float = Scaler.incr_ratio,
     decr_ratio: float = Scaler.decr_ratio,
     *,
-    target: str = "cuda",
+    target: str | None = None,
 ) -> Amp:
     """An optimizer that trains in mixed precision.
 
     The loss scale is dynamic and starts at 2**16 by default; in bfloat16 and at O0 it is a fixed 1.
+    ``target`` is ``cuda`` by default, or ``webgpu`` if ``minimize`` is given that device.
     """
     if not isinstance(optimizer, Optimizer | str | Mapping):
         raise AmpcError(f"optimizer must be one of ampc.optim's, not {optimizer!r}")
     if not isinstance(op_lists, OpLists | None):
         raise AmpcError(f"op_lists must be an ampc.OpLists, not {type(op_lists).__name__}")
-    settings, cautions = Settings(dtype, level, target), list[str]()
+    settings, cautions = Settings(dtype, level, target or "cuda"), list[str]()
+    require_dtype(settings)
     scaler = Scaler(
         *choose_scaling(settings, use_dynamic_loss_scaling, init_loss_scaling, cautions.append),
         incr_every_n_steps,
@@ -77,6 +79,7 @@ def decorate(
         require_flag("master_grad", master_grad),
         scaler,
         tuple(cautions),
+        names_target=target is not None,
     )
     for caution in cautions:
         warnings.warn(caution, AmpcWarning, stacklevel=2)
@@ -96,6 +99,8 @@ class Amp:
     scaler: Scaler
     cautions: tuple[str, ...] = ()
     """The warnings that these settings gave."""
+    names_target: bool = False
+    """If not, the target follows from the device that ``minimize`` is given."""
 
     def minimize(
         self,
@@ -119,8 +124,9 @@ class Amp:
         """The first half of ``minimize``, with the same arguments."""
         if isinstance(options.get("data"), Iterator):
             options["data"] = list(options["data"])  # it may be needed again
-        calls = self.pipeline(loss, weights, **options).calls[:-_SECOND_HALF]
-        first_half = functools.partial(execute, Pipeline(self.settings, calls), load_model(model))
+        whole = self.pipeline(loss, weights, **options)
+        half = Pipeline(whole.settings, whole.calls[:-_SECOND_HALF])
+        first_half = functools.partial(execute, half, load_model(model))
         result = first_half()
         self._warn(result._context.warnings)
         return Gradients(result, first_half)
@@ -131,8 +137,11 @@ class Amp:
             raise AmpcError("apply_gradients takes what backward returned")
         result = gradients._take()
         context = result._context
-        if (context.settings, context.get(Scaler)) != (self.settings, self.scaler):
-            raise AmpcError("the gradients were made at another level, dtype or loss scale")
+        settings = self._settings(context.settings.target)
+        if (context.settings, context.get(Scaler)) != (settings, self.scaler):
+            raise AmpcError(
+                "the gradients were made at another level, dtype or loss scale, or another target"
+            )
         known = len(context.warnings)
         run_passes(context, self.pipeline().calls[-_SECOND_HALF:])
         self._warn(context.warnings[known:])
@@ -152,6 +161,7 @@ class Amp:
         data: Any = None,
         probe: bool = True,
         headroom: float | None = None,
+        device: str = "auto",
     ) -> Pipeline:
         """The passes that ``minimize`` runs. docs/training.md describes the arguments."""
         scaler, lowers = self.scaler, self.settings.level != "O0"
@@ -179,7 +189,10 @@ class Amp:
             "master_grad": self.master_grad,
         }
         calibration = _given(
-            data=_plain(data), probe=require_flag("probe", probe), headroom=headroom
+            data=_plain(data),
+            probe=require_flag("probe", probe),
+            headroom=headroom,
+            device=None if device == "auto" else choose_device(device),
         )
         update = {"optimizer": to_table(self.optimizer), "master_weight": self.master_weight}
         calls = [
@@ -197,7 +210,10 @@ class Amp:
             Call("update", update),
             Call("clean"),
         ]
-        return Pipeline(self.settings, tuple(calls))
+        return Pipeline(self._settings(default_target(device)), tuple(calls))
+
+    def _settings(self, default: str) -> Settings:
+        return self.settings if self.names_target else replace(self.settings, target=default)
 
     def _warn(self, messages: Sequence[str]) -> None:
         for message in messages:

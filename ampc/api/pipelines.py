@@ -15,7 +15,7 @@ from ampc.passes.pipeline import Pipeline, checked_call, parse_calls, read_pipel
 from ampc.passes.registry import find_pass
 from ampc.support.errors import AmpcError
 from ampc.support.files import PathLike
-from ampc.support.settings import Settings
+from ampc.support.settings import Settings, choose_device, default_target
 
 Passes = PathLike | Pipeline | Sequence[str | Mapping[str, Any]]
 
@@ -27,13 +27,14 @@ def run_passes(
     dtype: str | None = None,
     level: str | None = None,
     target: str | None = None,
+    device: str = "auto",
 ) -> Result:
     """Run passes on a copy of ``model``. Those that a pass needs, and the list lacks, run first.
 
     ``passes`` is a pipeline file, names separated by commas, or a list in which each item is a name
     or a dict of ``name`` and options. The keywords override the file's settings.
     """
-    pipeline = own_pipeline(passes, dtype=dtype, level=level, target=target)
+    pipeline = own_pipeline(passes, device, dtype=dtype, level=level, target=target)
     return with_warnings(execute(pipeline, model))
 
 
@@ -43,21 +44,24 @@ def pipeline_file(passes: Passes) -> Path | None:
     return Path(passes) if isinstance(passes, os.PathLike) else None
 
 
-def own_pipeline(passes: Passes, **overrides: str | None) -> Pipeline:
+def own_pipeline(passes: Passes, device: str = "auto", **overrides: str | None) -> Pipeline:
     load_plugins()
+    defaults = Settings(target=default_target(device))
     if isinstance(passes, Pipeline):
         pipeline = passes
     elif (file := pipeline_file(passes)) is not None:
-        pipeline = read_pipeline(file, load_plugins)
+        pipeline = read_pipeline(file, load_plugins, defaults)
     elif isinstance(passes, str | os.PathLike):
         names = [name.strip() for name in str(passes).split(",") if name.strip()]
-        pipeline = Pipeline(Settings(), parse_calls(names))
+        pipeline = Pipeline(defaults, parse_calls(names))
     elif isinstance(passes, list | tuple):
-        pipeline = Pipeline(Settings(), parse_calls(passes))
+        pipeline = Pipeline(defaults, parse_calls(passes))
     else:
         raise AmpcError(f"passes must be a list, a string or a path, not {type(passes).__name__}")
     if not pipeline.calls:
         raise AmpcError("no passes were named; 'ampc run-passes --list' shows them")
+    if choose_device(device) != "auto" and any(c.name == "calibrate" for c in pipeline.calls):
+        pipeline = with_option(pipeline, "calibrate", "device", choose_device(device))
     given = {name: word for name, word in overrides.items() if word is not None}
     return replace(pipeline, settings=replace(pipeline.settings, **given))
 

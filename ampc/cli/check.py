@@ -14,6 +14,9 @@ def command(
     data: common.Data = None,
     tolerance: common.Tolerance = None,
     device: common.Device = "auto",
+    target: Annotated[
+        str | None, typer.Option(help="Whose kernels to judge by (the candidate's own, or cuda).")
+    ] = None,
     as_json: common.AsJson = False,
 ) -> None:
     """Compare any two models under true rounding."""
@@ -21,7 +24,7 @@ def command(
     from ampc.report.terminal import say, show_table
     from ampc.report.text import check_lines
 
-    found = check(reference, candidate, data or None, tolerance, device=device)
+    found = check(reference, candidate, data or None, tolerance, device=device, target=target)
     if as_json:
         common.print_json(found.to_dict())
     else:
@@ -34,8 +37,13 @@ def command(
             for output in found.check.outputs
         ]
         show_table(("output", "error", "top-1 agreement"), rows)
-        for line in (*check_lines(found.check), *(f"note      {note}" for note in found.notes)):
+        for line in check_lines(found.check):
             say(line)
+        say(
+            f"kernels   those of {found.check.target}{', emulated' * (found.check.device == 'cpu')}"
+        )
+        for note in found.notes:
+            say(f"note      {note}")
         for verb, node in (("overflow", found.first_overflow), ("diverge", found.first_divergence)):
             if node is not None:
                 say(f"first node to {verb}: {node['name']} ({node['op']}), giving {node['result']}")

@@ -68,7 +68,7 @@ def command(
     bucket_size: Annotated[int | None, _optimizer("Elements in a bucket (2**24).", "N")] = None,
     dtype: Annotated[str | None, _precision("float16 or bfloat16 (float16).", "TYPE")] = None,
     level: Annotated[str | None, _precision("O0, OD, O1 or O2 (O1).", "NAME")] = None,
-    target: Annotated[str | None, _precision("cuda or onnx (cuda).", "NAME")] = None,
+    target: Annotated[str | None, _precision("cuda, webgpu or onnx (cuda).", "NAME")] = None,
     placement: common.Placement = None,
     low: common.LowOps = None,
     fp32: common.Fp32Ops = None,
@@ -94,6 +94,9 @@ def command(
         typer.Option(help="Without --data, run on synthetic inputs (on).", show_default=False),
     ] = None,
     headroom: common.Headroom = None,
+    device: Annotated[
+        str | None, typer.Option(help="Where ranges are measured: auto, cuda, webgpu or cpu.")
+    ] = None,
     plugin: common.Plugins = None,
     report: common.HtmlReport = None,
     print_pipeline: common.PrintPipeline = False,

@@ -24,7 +24,7 @@ _DECORATE = (
 )  # fmt: skip
 _MINIMIZE = (
     "loss", "weights", "train", "freeze", "grad", "state", "ignore_index", "label_smoothing",
-    "data", "probe", "headroom",
+    "data", "probe", "headroom", "device",
 )  # fmt: skip
 _OPTIMIZER_FLAGS = (
     "optimizer", "lr", "momentum", "nesterov", "beta1", "beta2", "epsilon", "weight_decay",

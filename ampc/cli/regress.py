@@ -21,7 +21,9 @@ def command(
         Path | None, typer.Option(metavar="FILE", help="Also write a summary in Markdown.")
     ] = None,
     plugins: common.Plugins = None,
-    device: common.Device = "cpu",
+    device: Annotated[
+        str | None, typer.Option(help="cpu (the default, which emulates), cuda, webgpu or auto.")
+    ] = None,
     as_json: common.AsJson = False,
 ) -> None:
     """Hold a set of models to recorded baselines."""

@@ -9,7 +9,6 @@ import typer
 
 from ampc.cli import common
 from ampc.support.errors import AmpcError
-from ampc.support.settings import DEVICES, choose
 
 if TYPE_CHECKING:
     from ampc.passes.context import Context
@@ -57,14 +56,11 @@ def command(
         return
     if model is None or passes is None:
         raise AmpcError("name a MODEL and its --passes; --list shows the passes")
-    pipeline = own_pipeline(passes, dtype=dtype, level=level, target=target)
+    pipeline = own_pipeline(passes, device, dtype=dtype, level=level, target=target)
     for setting in settings or ():
         pipeline = with_option(pipeline, *_parse_setting(setting))
     if data:
         pipeline = with_option(pipeline, "calibrate", "data", data)
-    device = choose("device", device, DEVICES)
-    if device != "auto" and any(call.name == "calibrate" for call in pipeline.calls):
-        pipeline = with_option(pipeline, "calibrate", "device", device)
     watched = [name.strip() for word in dump_after or ["all"] * diff for name in word.split(",")]
     run_and_save(
         pipeline,

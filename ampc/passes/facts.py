@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from ampc.runtime.compare import OutputError, worst_error
+from ampc.runtime.compare import OutputError, over_batches, worst_error
+
+if TYPE_CHECKING:
+    from ampc.runtime.calibration import Baseline
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,28 @@ class Measurement:
     method: str
     """The same in words, which name a software adapter as such."""
     runs: int = 1
+    target: str = "cuda"
+    """Whose kernels were run, or emulated."""
+    software_adapter: bool = False
+    """The device is a WebGPU adapter that is no GPU."""
+
+    @classmethod
+    def of(
+        cls, errors: list[list[OutputError]], baseline: Baseline, tolerance: float, runs: int = 1
+    ) -> Measurement:
+        """From the errors of each of the baseline's batches."""
+        device = baseline.device
+        return cls(
+            over_batches(errors),
+            tolerance,
+            len(baseline),
+            baseline.synthetic,
+            device.name,
+            device.method,
+            runs,
+            device.target.name,
+            device.is_software,
+        )
 
     @property
     def error(self) -> float:

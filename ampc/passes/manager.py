@@ -18,6 +18,7 @@ from ampc.passes.registry import BUILT_IN, find_pass
 from ampc.support.config import check_keys
 from ampc.support.errors import AmpcError, one_line
 from ampc.support.settings import Settings
+from ampc.targets import find_target
 
 Observer = Callable[[str, Context], None]
 """Called after each pass, with its name."""
@@ -36,12 +37,23 @@ class PassError(AmpcError):
 
 
 def run_passes(context: Context, calls: Iterable[Call], observe: Observer | None = None) -> None:
+    require_dtype(context.settings)
     planned = list(calls)
     for call in planned:  # a misspelling at the end should not cost the whole run
         check_keys(call.options, find_pass(call.name).options, f"pass {call.name!r}")
     with collector_paused():
         for call in planned:
             _run(context, call, observe)
+
+
+def require_dtype(settings: Settings) -> None:
+    """Refuse a 16-bit type that the target does not have."""
+    offered = find_target(settings.target).low_types
+    if settings.dtype not in offered:
+        raise AmpcError(
+            f"the target {settings.target} has no {settings.dtype}; "
+            f"use {' or '.join(offered)}, or another target"
+        )
 
 
 @contextlib.contextmanager

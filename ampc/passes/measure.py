@@ -5,7 +5,6 @@ from ampc.passes.facts import Measurement
 from ampc.passes.meet_tolerance import Search
 from ampc.passes.registry import register
 from ampc.runtime.calibration import Baseline
-from ampc.runtime.compare import over_batches
 from ampc.support.settings import tolerance_for
 
 
@@ -20,14 +19,4 @@ def run(context: Context, *, tolerance: float | None = None) -> None:
     # These two passes make exactly the model that the search last measured.
     is_current = search is not None and recent == ["meet-tolerance", "cast", "clean"]
     errors = search.errors if search and is_current else baseline.errors(context.model)
-    context.put(
-        Measurement(
-            over_batches(errors),
-            limit,
-            len(baseline),
-            baseline.synthetic,
-            baseline.device.name,
-            baseline.device.method,
-            search.runs if search else 1,
-        )
-    )
+    context.put(Measurement.of(errors, baseline, limit, search.runs if search else 1))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,9 @@ def parse_calls(items: Iterable[Any], where: str = "the pipeline") -> list[Call]
     return calls
 
 
-def read_pipeline(path: PathLike, load_plugins: Callable[[list[str]], None]) -> Pipeline:
+def read_pipeline(
+    path: PathLike, load_plugins: Callable[[list[str]], None], defaults: Settings
+) -> Pipeline:
     """``load_plugins`` is called with the file's plugins, before its passes are looked up."""
     where, table, folder = f"pipeline {path}", read_toml(path, "pipeline"), Path(path).parent
     check_format(table, FORMAT, where)
@@ -80,7 +82,9 @@ def read_pipeline(path: PathLike, load_plugins: Callable[[list[str]], None]) -> 
         for call in parse_calls(table["passes"], where)
     ]
     try:
-        return Pipeline(Settings(**{k: table[k] for k in _SETTINGS if k in table}), calls, plugins)
+        return Pipeline(
+            replace(defaults, **{k: table[k] for k in _SETTINGS if k in table}), calls, plugins
+        )
     except AmpcError as error:
         raise AmpcError(f"{where}: {error}") from None
 

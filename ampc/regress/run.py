@@ -12,7 +12,7 @@ from ampc.regress.baseline import Snapshot, baseline_text, read_baseline
 from ampc.regress.compare import Change, compare
 from ampc.regress.suite import Entry, Suite
 from ampc.regress.trial import run_trial
-from ampc.runtime.devices import resolve_device
+from ampc.runtime.devices import Device, resolve_device
 from ampc.support.errors import AmpcError, listing, one_line
 from ampc.support.files import check_outputs, write_text
 from ampc.support.patterns import select
@@ -38,7 +38,8 @@ class Verdict:
 @dataclass(frozen=True)
 class SuiteRun:
     suite: Suite
-    device: str
+    devices: dict[str, Device]
+    """Where each entry was run."""
     verdicts: list[Verdict]
     warnings: list[str]
 
@@ -62,19 +63,26 @@ def run_suite(
     """``only`` are globs of names. An update leaves alone the baselines of broken results."""
     names = [entry.name for entry in suite.entries]
     chosen = select(only, names, "--only", "model of the suite") if only else set(names)
-    device = resolve_device(suite.device, "cuda").name
+    devices = {entry.name: _device(entry) for entry in suite.entries if entry.name in chosen}
     check_outputs([suite.baseline], files_read(suite))
     recorded, verdicts = read_baseline(suite.baseline), []
     for entry in suite.entries:
         if entry.name in chosen:
-            verdicts.append(_judge(entry, recorded.get(entry.name), device, update))
+            verdicts.append(
+                _judge(entry, recorded.get(entry.name), devices[entry.name].name, update)
+            )
             on_verdict(verdicts[-1])
     stale = [name for name in recorded if name not in names]
     if update:
         stale = stale if only else []
         _record(suite, [*names, *stale], recorded, verdicts)
     warnings = [f"the baseline has {listing(stale)}, which the suite no longer lists"]
-    return SuiteRun(suite, device, verdicts, warnings if stale else [])
+    return SuiteRun(suite, devices, verdicts, warnings if stale else [])
+
+
+def _device(entry: Entry) -> Device:
+    settings = entry.pipeline.settings
+    return resolve_device(entry.device, settings.target, settings.dtype)
 
 
 def _judge(entry: Entry, old: Snapshot | None, device: str, update: bool) -> Verdict:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from ampc.precision.op_lists import OpLists
 from ampc.support.config import as_names, as_table, check_format, check_keys, read_toml
 from ampc.support.errors import AmpcError, AmpcWarning, require_count, require_number
 from ampc.support.files import PathLike
-from ampc.support.settings import DEVICES, choose
+from ampc.support.settings import choose_device
 from ampc.training.optim.optimizers import require_flag
 
 FORMAT = 1
@@ -28,9 +28,9 @@ def _keywords(function: Callable[..., Any], *but: str) -> set[str]:
     return set(inspect.signature(function).parameters) - set(but)
 
 
-_CONVERT = _keywords(conversion_pipeline, "device", "plugins")
+_CONVERT = _keywords(conversion_pipeline, "plugins")
 _DECORATE, _MINIMIZE = _keywords(decorate), _keywords(Amp.pipeline, "self", "data")
-_ENTRY = {"name", "model", "data", "slack"}
+_ENTRY = {"name", "model", "data", "slack", "device"}
 _CONVERSION_KEYS = _ENTRY | _CONVERT | {"pipeline"}
 _STEP_KEYS = _ENTRY | _DECORATE | _MINIMIZE | {"calibration_data", "steps", "batch_size", "seed"}
 _PIPELINE_KEYS = _ENTRY | {"pipeline", "dtype", "level", "target"}
@@ -77,6 +77,7 @@ class Entry:
     slack: Slack
     files: list[Path]
     """All that the entry names."""
+    device: str
 
 
 @dataclass(frozen=True)
@@ -85,13 +86,12 @@ class Suite:
     baseline: Path
     entries: list[Entry]
     plugins: list[Path]
-    device: str
 
 
-def read_suite(path: PathLike, device: str = "cpu") -> Suite:
+def read_suite(path: PathLike, device: str | None = None) -> Suite:
     """Every setting is checked here, so that a slip in the last entry costs no run."""
     file, where, table = Path(path), f"suite {path}", read_toml(path, "suite")
-    device = choose("device", device, DEVICES)
+    device = device and choose_device(device)
     check_format(table, FORMAT, where)
     check_keys(table, ("format", "baseline", "plugins", "defaults", "models"), where)
     if not isinstance(table.get("models"), list) or not table["models"]:
@@ -112,14 +112,17 @@ def read_suite(path: PathLike, device: str = "cpu") -> Suite:
         if entries.setdefault(entry.name, entry) is not entry:
             raise AmpcError(f"{where} has two models called {entry.name!r}; give each a name")
     baseline = _text(table.get("baseline", f"{file.stem}.baseline.json"), f"{where}: baseline")
-    return Suite(file, file.parent / baseline, list(entries.values()), plugins, device)
+    return Suite(file, file.parent / baseline, list(entries.values()), plugins)
 
 
-def _entry(own: dict[str, Any], defaults: dict[str, Any], folder: Path, device: str) -> Entry:
+def _entry(
+    own: dict[str, Any], defaults: dict[str, Any], folder: Path, device: str | None
+) -> Entry:
     table = _with_defaults(own, defaults)
     if "model" not in table:
         raise AmpcError("it needs the key 'model', an ONNX file")
     files = _locate(table, folder)
+    device = table["device"] = device or choose_device(table.get("device", "cpu"))
     for key in table.keys() & {"probe", "keep_opset"}:
         require_flag(key, table[key])
     if "op_lists" in table:
@@ -131,22 +134,18 @@ def _entry(own: dict[str, Any], defaults: dict[str, Any], folder: Path, device: 
         training = Training(**_among(table, {item.name for item in fields(Training)}))
         pipeline = _step_pipeline(table)
     elif "pipeline" in table:
-        pipeline = own_pipeline(table["pipeline"], **_among(table, {"dtype", "level", "target"}))
+        pipeline = own_pipeline(
+            table["pipeline"], device, **_among(table, {"dtype", "level", "target"})
+        )
         if any(call.name == "update" for call in pipeline.calls):
             raise AmpcError("its pipeline makes a step; give 'loss' in place of 'pipeline'")
         if "data" in table:
             pipeline = with_option(pipeline, "calibrate", "data", table["data"])
     else:
         pipeline = conversion_pipeline(**_among(table, _CONVERT))
-    calls = [
-        replace(call, options={**call.options, "device": device})
-        if call.name == "calibrate"
-        else call
-        for call in pipeline.calls
-    ]
     name = _text(table.get("name", table["model"].stem), "name")
     slack = _record(Slack, table.get("slack", {}), "slack")
-    return Entry(name, table["model"], replace(pipeline, calls=calls), training, slack, files)
+    return Entry(name, table["model"], pipeline, training, slack, files, device)
 
 
 def _with_defaults(own: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:

@@ -38,19 +38,24 @@ def details(verdict: Verdict) -> Iterator[str]:
 
 def conclusion(run: SuiteRun) -> str:
     counts = Counter(verdict.status for verdict in run.verdicts)
-    where = "16-bit rounding emulated on the CPU" if run.device == "cpu" else "run on CUDA"
+    where = "; ".join(dict.fromkeys(device.method for device in run.devices.values()))
     return f"{', '.join(f'{count} {status}' for status, count in counts.items())}; {where}"
 
 
 def as_json(run: SuiteRun) -> dict[str, Any]:
+    devices = run.devices.values()
     return {
         "suite": str(run.suite.path),
         "baseline": str(run.suite.baseline),
         "passed": run.passed,
-        "device": run.device,
-        "emulated": run.device == "cpu",
+        "device": ", ".join(dict.fromkeys(device.name for device in devices)),
+        "emulated": any(device.emulates for device in devices),
+        "software_adapter": any(device.is_software for device in devices),
         "warnings": run.warnings,
-        "models": [asdict(verdict) | {"passed": verdict.passed} for verdict in run.verdicts],
+        "models": [
+            asdict(v) | {"passed": v.passed, "method": run.devices[v.name].method}
+            for v in run.verdicts
+        ],
     }
 
 

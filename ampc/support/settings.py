@@ -38,6 +38,16 @@ def choose_dtype(word: Any, or_float32: bool = False) -> str:
     return choose("dtype", name, DTYPES, _DTYPE_ALIASES)
 
 
+def choose_device(word: Any) -> str:
+    return choose("device", word, DEVICES, {"gpu": "cuda"})
+
+
+def default_target(device: str) -> str:
+    """The target where none is named: the one whose kernels the device runs, or else cuda."""
+    name = choose_device(device)
+    return name if name in TARGETS else "cuda"
+
+
 def tolerance_for(dtype: str, given: float | None) -> float:
     if given is None:
         return DEFAULT_TOLERANCE[dtype]
