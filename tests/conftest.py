@@ -2,7 +2,7 @@
 
 cli("convert", model, "-o", out)    runs ampc in this process: .status, .stdout, .stderr, .json
 null_device                         the real CUDA provider without a GPU (null_device/worker.py):
-    .plan(path, feeds)              launches, traffic_mb, casts, cpu_float_ops, low_heavy, ops...
+    .plan(path, feeds)              launches, traffic_mb, upload_mb, peak_mb, waits, kernels, ops...
     .loads(path)                    True, or raises with the provider's words; .load_error(path)
     .call(function, *args)          runs a module-level function there, and returns its result
     .environment                    for a subprocess of one's own
@@ -10,11 +10,13 @@ null_device                         the real CUDA provider without a GPU (null_d
 @pytest.mark.webgpu                 runs only where WebGPU has an adapter, real or software
 from tests.helpers import ...       parse, relative_error, case_names, and the data folders CASES,
                                     GOLDEN and TRAINING_GRAPHS
-from tests.null_device import counters      launches and copies so far, inside .call
+null_devices(gpus=2, sm=80)         a new process on a null device of another kind
+from tests.null_device import ...   counting and gpus_touched, for use inside .call
 
 With AMPC_REQUIRE_ALL=1, as in CI, a test that skips for any reason but a missing GPU fails.
 """
 
+import contextlib
 import json
 import os
 import signal
@@ -69,6 +71,12 @@ def null_device():
         pytest.skip(f"cannot build the null device: {error}")
     with device:
         yield device
+
+
+@pytest.fixture
+def null_devices(null_device):
+    with contextlib.ExitStack() as stack:
+        yield lambda **kind: stack.enter_context(NullDevice(**kind))
 
 
 def pytest_runtest_setup(item):

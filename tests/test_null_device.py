@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from tests.helpers import ROOT, parse, relative_error
-from tests.null_device import WorkerCrash, has_real_gpu, libraries
+from tests.null_device import WorkerCrash, gpus_touched, has_real_gpu, libraries
 
 
 def saved(tmp_path, text, opset=21):
@@ -27,13 +27,54 @@ def test_plan_counts_what_the_provider_runs(null_device, tmp_path):
     assert (plan["launches"], plan["casts"], plan["low_heavy"]) == (2, 1, 1.0)
     assert plan["traffic_bytes"] == 64 * (4 + 2) + 64 * 3 * 2
     assert plan["cpu_float_ops"] == {}
+    cast, product = plan["kernels"]
+    assert "OP_Cast<float, __half>" in cast and product == "cublasGemmEx"
+    assert sum(plan["kernels"].values()) == plan["launches"]
+    assert (plan["upload_mb"], plan["bytes_to_host"], plan["waits"]) == (0, 0, 2)
 
 
 def test_plan_sees_float_work_that_falls_to_the_cpu(null_device, tmp_path):
     model = saved(tmp_path, "g (float[8, 8] x) => (float y) { r = Relu(x) y = Det(r) }")
     plan = null_device.plan(model, {"x": np.ones((8, 8), np.float32)})
     assert plan["cpu_float_ops"] == {"Det": 1}
-    assert plan["copies_to_host"] == 1
+    assert (plan["copies_to_host"], plan["bytes_to_host"], plan["bytes_to_device"]) == (1, 256, 4)
+    assert plan["waits"] > 2
+
+
+def test_peak_memory_counts_inputs_intermediates_and_outputs(null_device, tmp_path):
+    text = """g (float[1000, 250] x) => (float[1, 1] y) {
+        across = Transpose(x)
+        square = MatMul(x, across)
+        y = ReduceMax(square)
+    }"""
+    plan = null_device.plan(saved(tmp_path, text), {"x": np.ones((1000, 250), np.float32)})
+    assert 1 + 4 <= plan["peak_mb"] <= 1 + 1 + 4.3
+
+
+def touched_by_a_session_on(gpu, model):
+    import onnxruntime as ort
+
+    before = gpus_touched()
+    provider = ("CUDAExecutionProvider", {"device_id": gpu})
+    ort.InferenceSession(model, providers=[provider]).run(None, {"x": np.ones(8, np.float32)})
+    return before, gpus_touched()
+
+
+def test_it_sees_which_gpus_a_process_touches(null_devices, tmp_path):
+    model = saved(tmp_path, "g (float[8] x) => (float[8] y) { y = Relu(x) }")
+    device = null_devices(gpus=3)
+    assert device.call(touched_by_a_session_on, 2, model) == ([], [2])
+    assert device.call(touched_by_a_session_on, 0, model) == ([2], [0, 2])
+
+
+def test_the_architecture_decides_the_kernel(null_device, null_devices, tmp_path):
+    text = """g (float16[2, 64, 128] x) => (float16[2, 64, 128] y) {
+        y = com.microsoft.MultiHeadAttention<num_heads = 2>(x, x, x)
+    }"""
+    model, feeds = saved(tmp_path, text), {"x": np.ones((2, 64, 128), np.float16)}
+    assert null_device.plan(model, feeds)["kernels"] == {"cudnnBackendExecute": 1}
+    (kernel,) = null_devices(sm=80).plan(model, feeds)["kernels"]
+    assert kernel.startswith("flash::flash_fwd_kernel")
 
 
 def test_a_missing_kernel_does_not_load(null_device, tmp_path):

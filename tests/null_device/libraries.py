@@ -20,10 +20,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 BODIES = Path(__file__).with_name("stand_ins.c")
 CUDA_MAJOR = 13
-COUNTERS = ("launches", "copies_to_host", "copies_to_device", "graph_launches")
-COUNTING = ("libcudart.so.13", "libcublas.so.13", "libcublasLt.so.13", "libcudnn.so.9")
 LAUNCH = re.compile(
-    r"(__)?cudaLaunchKernel|cudaMemsetAsync|cublas([SDH]ge|Gemm|LtMatmul$)"
+    r"cudaMemsetAsync|cublas([SDH]ge|Gemm|LtMatmul$)"
     r"|cudnn(BackendExecute|ReduceTensor|AddTensor|\w*(Forward|Backward)(Inference|Training)?)$"
 )
 
@@ -32,13 +30,21 @@ class Unavailable(Exception):
     """This machine lacks something that the null device needs."""
 
 
-def environment() -> dict[str, str]:
-    """This process's environment, changed so that a child's CUDA provider finds the stand-ins."""
+def environment(gpus: int = 1, sm: int = 90) -> dict[str, str]:
+    """This process's environment, changed so that a child's CUDA provider finds the stand-ins.
+
+    It sees ``gpus`` devices of the compute capability ``sm``: 80 for an A100, 90 for an H100.
+    """
     folder = build()
     search = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
     # Preloading makes them win over real libraries that a program opens by their full path.
     preload = [*sorted(path.name for path in folder.glob("lib*")), os.environ.get("LD_PRELOAD", "")]
-    return os.environ | {"LD_LIBRARY_PATH": search, "LD_PRELOAD": " ".join(preload).strip()}
+    return os.environ | {
+        "LD_LIBRARY_PATH": search,
+        "LD_PRELOAD": " ".join(preload).strip(),
+        "NULL_DEVICE_GPUS": str(gpus),
+        "NULL_DEVICE_SM": str(sm),
+    }
 
 
 @functools.cache
@@ -53,15 +59,6 @@ def has_real_gpu() -> bool:
     from ampc.runtime.devices import resolve_device
 
     return resolve_device("auto", "cuda").name == "cuda"
-
-
-def counters() -> dict[str, int]:
-    """Totals so far in this process, which must be running on the null device."""
-    libraries = [ctypes.CDLL(name) for name in COUNTING]
-    return {
-        counter: sum(ctypes.c_long.in_dll(lib, f"null_{counter}").value for lib in libraries)
-        for counter in COUNTERS
-    }
 
 
 def build(cache: Path = ROOT / "build" / "null_device") -> Path:
@@ -133,6 +130,7 @@ def _wanted_symbols() -> dict[str, list[str]]:
             wanted[library or "libcuda.so.1"].append(name)
         elif re.match(r"create|getInfer|getPlugin|getBuilder|initLibNv|getNvOnnx", name):
             wanted[library or "libnvinfer.so.10"].append(name)
+    wanted["libcuda.so.1"].append("cuDeviceGetCount")  # which ampc calls itself
     # cuDNN is opened at run time, so its names appear only as strings.
     strings = _output("strings", cuda)
     wanted["libcudnn.so.9"] = sorted({s for s in strings if re.fullmatch(r"cudnn[A-Z]\w+", s)})
@@ -148,4 +146,5 @@ def _filler(name: str, library: str) -> str:
         return f'const char *{name}() {{ return "null"; }}'
     if re.search(r"Create|Instantiate", name):
         return f"long {name}(void *out) {{ return null_handle(out); }}"
-    return f"long {name}() {{ {'null_launches++; ' if LAUNCH.match(name) else ''}return 0; }}"
+    result = f'null_call("{name}")' if LAUNCH.match(name) else "0"
+    return f"long {name}() {{ return {result}; }}"

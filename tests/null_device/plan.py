@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ampc.data.arrays import read_arrays
-from tests.null_device.libraries import counters
+from tests.null_device.counts import counting
 
 CUDA = "CUDAExecutionProvider"
 FLOATS = {"float": 4, "double": 8, "float16": 2, "bfloat16": 2}
@@ -66,13 +66,16 @@ def plan(model: Path, feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
         for _ in range(2):
             for output in session.get_outputs():
                 binding.bind_output(output.name, "cuda")
-            before = counters()
-            session.run_with_iobinding(binding)
-        counts = {name: total - before[name] for name, total in counters().items()}
+            with counting() as counts:
+                session.run_with_iobinding(binding)
         events = json.loads(Path(session.end_profiling()).read_text())
     start = max(event["ts"] for event in events if event["name"] == "model_run")
     nodes = [e["args"] for e in events if e["ts"] >= start and "provider" in e.get("args", {})]
-    return counts | _summarize(nodes)
+    in_use = [int(node.get("mem_bytes_in_use", 0)) for node in nodes if node["provider"] == CUDA]
+    peak = max(in_use, default=0) + sum(array.nbytes for array in feeds.values())
+    del counts["peak_reserved_bytes"]  # the warm-up has reserved all that the run needs
+    sizes = {"upload_mb": counts["bytes_to_device"] / 1e6, "peak_mb": peak / 1e6}
+    return counts | sizes | _summarize(nodes)
 
 
 def _tensors(node: dict[str, Any], *sides: str) -> list[tuple[str, int]]:

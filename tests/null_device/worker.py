@@ -26,8 +26,8 @@ class WorkerCrash(Exception):
 class NullDevice:
     """Runs work on the null device. Raises ``Unavailable`` if this machine cannot build it."""
 
-    def __init__(self, timeout: float = 300) -> None:
-        self.environment = environment()
+    def __init__(self, timeout: float = 300, *, gpus: int = 1, sm: int = 90) -> None:
+        self.environment = environment(gpus, sm)
         """For subprocesses of one's own."""
         self.timeout = timeout
         self._worker: tuple[subprocess.Popen[bytes], Connection] | None = None
@@ -42,8 +42,11 @@ class NullDevice:
         casts             Cast nodes that run between float types
         cpu_float_ops     by op, nodes left on the CPU that touch a float tensor of over 16 elements
         low_heavy         the share of MatMul, Gemm and Conv output elements that are 16-bit
-        copies_to_host, copies_to_device
+        upload_mb         what the run copies from the host, with all inputs already on the device
+        peak_mb           the most device memory in use: inputs, weights, intermediates and outputs
         ops               by op, nodes that ran on the device
+
+        The other keys are those of ``counting``: ``waits``, ``kernels``, copies and their bytes.
         """
         return self.call(plan.plan, Path(model), dict(feeds))
 
