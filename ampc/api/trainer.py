@@ -49,4 +49,6 @@ class Trainer(trainer.Trainer):
 
             inputs = {value.name for value in model.graph.inputs}  # which may lack the labels
             feeds = data and {name: item for name, item in data.items() if name in inputs}
-            convert(model, dtype=low, data=feeds or None, device=self.device).save(path)
+            convert(
+                model, dtype=low, data=feeds or None, target=self.target, device=self.device
+            ).save(path)

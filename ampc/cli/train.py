@@ -64,6 +64,10 @@ def command(
         Path | None, _outputs("Write an HTML page of the run's curves.", "FILE")
     ] = None,
     device: common.Device = "auto",
+    target: Annotated[
+        str | None,
+        typer.Option(help="cuda, webgpu or onnx: to emulate and export for (the step's)."),
+    ] = None,
     as_json: common.AsJson = False,
 ) -> None:
     """Train with a compiled step. Under mpiexec, the ranks share each batch."""
@@ -96,7 +100,7 @@ def command(
                     step_size=step_size,
                     gamma=gamma,
                 )
-            status = train_job.train(files, settings, ranks, device, export_dtype, as_json)
+            status = train_job.train(files, settings, ranks, device, target, export_dtype, as_json)
     except JobError:
         if ranks.leads:
             raise

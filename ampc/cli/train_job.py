@@ -46,7 +46,13 @@ class Files:
 
 
 def train(
-    files: Files, settings: RunSettings, ranks: Ranks, device: str, dtype: str | None, as_json: bool
+    files: Files,
+    settings: RunSettings,
+    ranks: Ranks,
+    device: str,
+    target: str | None,
+    dtype: str | None,
+    as_json: bool,
 ) -> int:
     """Returns the exit status."""
 
@@ -72,7 +78,7 @@ def train(
             read = [*step.model.meta[SOURCES], *data.files, *(held_out.files if held_out else ())]
             written = [checkpoint, files.export, files.log, files.report]
             _check_writable(list(filter(None, written)), list(filter(None, [*read, files.config])))
-    trainer = Trainer(step, device, seed=settings.seed or 0, comm=ranks.comm)
+    trainer = Trainer(step, device, seed=settings.seed or 0, comm=ranks.comm, target=target)
     loop = Loop(
         trainer, step, data, held_out, settings, checkpoint=checkpoint, ranks=ranks, note=note
     )
@@ -127,8 +133,9 @@ def _check_writable(outputs: list[Path], inputs: list[Path]) -> None:
 def _announce(loop: Loop, step: Step, on_stderr: bool) -> None:
     trainer, manifest = loop.trainer, step.manifest
     precision = "float32" if manifest.level == "O0" else manifest.dtype
-    where = "CUDA" if trainer.device == "cuda" else "the CPU"
-    where += f", emulating {manifest.dtype} rounding" if trainer.emulated else ""
+    where = trainer._device.title
+    if trainer.emulated:
+        where += f", emulating {manifest.dtype} rounding for the target {trainer.target}"
     ranks = f", over {loop.ranks.size} ranks" if loop.ranks.size > 1 else ""
     say(f"Training at {manifest.level} in {precision} on {where}", stderr=on_stderr)
     say(f"{loop.data.rows} rows in batches of {loop.batch_size}{ranks}", stderr=on_stderr)
@@ -187,6 +194,8 @@ def _sum_up(loop: Loop, exported: Path | None, as_json: bool) -> None:
             "status": "diverged" if loop.failure else "interrupted" if loop.signal else "finished",
             "reason": loop.failure,
             "device": trainer.device,
+            "target": trainer.target,
+            "software_adapter": trainer._device.is_software,
             "emulated": trainer.emulated,
             "ranks": loop.ranks.size,
             "batch_size": loop.batch_size,

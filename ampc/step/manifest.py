@@ -7,16 +7,15 @@ in its main graph.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import json
 import math
-import types
-import typing
 from dataclasses import dataclass, field
 from typing import Any
 
+import pydantic
+
 from ampc.graph.tensors import Array
-from ampc.support.config import as_table, check_format, parse_json
+from ampc.support.config import check_format, parse_json
 from ampc.support.errors import AmpcError
 
 FORMAT = 1
@@ -129,6 +128,8 @@ class Manifest:
 
     dtype: str = "float16"
     level: str = "O1"
+    target: str = "cuda"
+    """The runtime whose kernels and limits the graph was built for."""
     master_grad: bool = False
     optimizer: str | None = None
     """``sgd``, ``momentum``, ``adam`` or ``adamw``. None if the model brought its own update."""
@@ -161,10 +162,11 @@ class Manifest:
     @classmethod
     def from_json(cls, text: str, where: str) -> Manifest:
         """Keys that this release does not know are passed over: more may be added to a format."""
-        table = parse_json(text, where)
-        check_format(table, FORMAT, where)
-        manifest: Manifest = _read(cls, table, where)
-        return manifest
+        check_format(parse_json(text, where), FORMAT, where)
+        try:
+            return _READER.validate_json(text, strict=True)
+        except pydantic.ValidationError as error:
+            raise AmpcError(_complaint(error, where)) from None
 
     def held(self) -> list[tuple[Parameter, Span]]:
         """Every place in the state that belongs to a parameter."""
@@ -183,27 +185,15 @@ class Manifest:
         return [name for name in dict.fromkeys(names) if name is not None]
 
 
-def _read(kind: Any, data: Any, where: str) -> Any:
-    """JSON data as the annotated type ``kind``."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if data is None else _read(arguments[0], data, where)
-    if origin is dict:
-        items = as_table(data, where).items()
-        return {key: _read(arguments[1], item, f"{where}, {key!r}") for key, item in items}
-    if origin is tuple and isinstance(data, list):
-        return tuple(_read(arguments[0], item, where) for item in data)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        table, hints = as_table(data, where), _hints(kind)
-        for item in dataclasses.fields(kind):
-            is_required = item.default is item.default_factory is dataclasses.MISSING
-            if is_required and item.name not in table:
-                raise AmpcError(f"{where} lacks the key {item.name!r}")
-        known = (key for key in table if key in hints)
-        return kind(**{key: _read(hints[key], table[key], f"{where}, {key!r}") for key in known})
-    if kind is Any or type(data) is kind or (kind is float and type(data) is int):
-        return data
-    raise AmpcError(f"{where} cannot be {data!r}")
+_READER = pydantic.TypeAdapter(Manifest)
 
 
-_hints = functools.cache(typing.get_type_hints)
+def _complaint(error: pydantic.ValidationError, where: str) -> str:
+    fault = error.errors()[0]
+    keys, given = [repr(key) for key in fault["loc"] if isinstance(key, str)], fault["input"]
+    if fault["type"] == "missing":
+        return f"{', '.join([where, *keys[:-1]])} lacks the key {keys[-1]}"
+    place = ", ".join([where, *keys])
+    if fault["type"] in ("dict_type", "dataclass_type"):
+        return f"{place} must be a table of keys and values, not {type(given).__name__}"
+    return f"{place} cannot be {given!r}"

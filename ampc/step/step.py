@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import json
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -22,11 +23,13 @@ from ampc.graph.query import name_of, nodes, values, values_by_name
 from ampc.graph.shapes.dims import static_dims
 from ampc.graph.tensors import FLOAT, Array, convert_array, retyped
 from ampc.graph.verify import verify
+from ampc.precision.record import read_record
 from ampc.step import forward, schedules
 from ampc.step.manifest import METADATA_KEY, Manifest
 from ampc.step.state_file import raw_bytes, read_tensors, write_tensors
 from ampc.support.errors import AmpcError, AmpcWarning, listing
 from ampc.support.files import PathLike, writing
+from ampc.support.settings import TARGETS
 
 _FINGERPRINT = "fingerprint"
 
@@ -68,9 +71,11 @@ class Step:
         if self.schedule is not None and self.manifest.schedule is None:
             message = "a callable learning rate is not saved; give it to the Trainer as schedule="
             warnings.warn(message, AmpcWarning, stacklevel=2)
-        files = self.files(path)
+        files, manifest = self.files(path), self.manifest
+        # The manifest goes here too, for runtimes that cannot read a model's metadata.
+        metadata = {_FINGERPRINT: manifest.fingerprint, METADATA_KEY: manifest.to_json()}
         with writing(*files, inputs=self.model.meta.get(SOURCES, ())) as streams:
-            write_tensors(streams[0], self.state, {_FINGERPRINT: self.manifest.fingerprint})
+            write_tensors(streams[0], self.state, metadata)
             write_model(self.model, files[1:], streams[1:])
 
     @classmethod
@@ -80,6 +85,12 @@ class Step:
             raise AmpcError(f"{path} is not a training step; make one with 'ampc compile'")
         text = model.metadata_props[METADATA_KEY]
         manifest = Manifest.from_json(text, f"the manifest of {path}")
+        if "target" not in json.loads(text) and (record := read_record(model)):
+            manifest = dataclasses.replace(manifest, target=record.target)
+        if manifest.target not in TARGETS:
+            raise AmpcError(
+                f"{path} is for the target {manifest.target!r}, which this ampc does not know"
+            )
         state, metadata = read_tensors(state_path(path), "the step's state file")
         if metadata.get(_FINGERPRINT) != manifest.fingerprint:
             raise AmpcError(

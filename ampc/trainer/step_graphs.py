@@ -28,6 +28,8 @@ from ampc.graph.query import (
 )
 from ampc.graph.shapes.dims import static_dims
 from ampc.graph.tensors import FLOAT, INT64
+from ampc.rewrite.pieces import limit_pieces
+from ampc.runtime.devices import Device
 from ampc.step.manifest import STEP_COUNT, Manifest
 from ampc.step.step import Step
 
@@ -39,6 +41,13 @@ def kept_on_overflow(manifest: Manifest) -> set[str]:
     """The state inputs that a skipped step leaves as they are."""
     kept = {span.tensor for _, span in manifest.held()} | set(manifest.statistics.values())
     return kept | {name for role, name in manifest.counters.items() if role == STEP_COUNT}
+
+
+def fitted(model: ir.Model, device: Device) -> ir.Model:
+    """``model`` within the device's limits, even if the step was made for another target."""
+    if not device.emulates:
+        limit_pieces(model, device.target.limits)
+    return model
 
 
 def whole_step(step: Step) -> ir.Model:

@@ -26,6 +26,7 @@ from ampc.step.manifest import STOP_UPDATE
 from ampc.step.step import Step
 from ampc.support.errors import AmpcError, AmpcWarning, require_count, require_number
 from ampc.support.files import PathLike
+from ampc.support.settings import TARGETS, choose
 from ampc.trainer import step_graphs
 from ampc.trainer.averaging import Average, Part, mean_loss
 from ampc.trainer.batches import Batches, each_batch, prepared, row_count
@@ -74,7 +75,9 @@ class Trainer:
 
     ``schedule`` maps the number of applied steps to a learning rate. ``seed`` seeds Dropout and
     other random ops. With ``comm``, an mpi4py communicator, each rank feeds its own rows, and all
-    must call ``step``, ``evaluate``, ``save`` and ``load`` together.
+    must call ``step``, ``evaluate``, ``save`` and ``load`` together. ``target``, by default the
+    step's, is the runtime whose device ``auto`` looks for, that the CPU emulates, and that
+    ``export`` converts for.
     """
 
     def __init__(
@@ -85,6 +88,7 @@ class Trainer:
         schedule: Callable[[int], float] | None = None,
         seed: int = 0,
         comm: Any = None,
+        target: str | None = None,
     ) -> None:
         self._ranks = Ranks(comm)
         with self._ranks.together():
@@ -96,13 +100,16 @@ class Trainer:
                 )
             self._step = step if isinstance(step, Step) else Step.load(step)
             self._manifest = self._step.manifest
+            self.target = choose("target", target or self._manifest.target, TARGETS)
+            is_low, ranks = holds_low(self._step.model), self._ranks
+            dtype = self._manifest.dtype if is_low else "float16"  # which every device has
             self._device = resolve_device(
-                device, "cuda", self._manifest.dtype, self._ranks.local_rank, self._ranks.local_size
+                device, self.target, dtype, ranks.local_rank, ranks.local_size
             )
             self.device = self._device.name
             self._data_inputs = self._step.data_inputs
             self._kept_on_overflow = step_graphs.kept_on_overflow(self._manifest)
-            self.emulated = self.device == "cpu" and holds_low(self._step.model)
+            self.emulated = self._device.emulates and is_low
             self.schedule = self._step.schedule if schedule is None else schedule
             current, spare = self._allocate(), self._allocate()
             for name, tensor in self._step.state.items():
@@ -299,7 +306,8 @@ class Trainer:
         if what not in self._programs:
             key = repr((self.seed, self.steps, self._ranks.rank, what)).encode()
             seed = int.from_bytes(hashlib.sha256(key).digest()[:4], "little")
-            self._programs[what] = Program(cut(self._step), self._device, f"running {what}", seed)
+            model = step_graphs.fitted(cut(self._step), self._device)
+            self._programs[what] = Program(model, self._device, f"running {what}", seed)
         return self._programs[what]
 
     @functools.cached_property

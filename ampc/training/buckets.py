@@ -46,8 +46,9 @@ def fill_buckets(members: Iterable[Member], capacity: int) -> list[list[Member]]
     """Buckets of at most ``capacity`` elements, or of one larger parameter.
 
     Mixing types in a bucket saves launches and costs copies, so only a lone bucket does it.
+    Members of one size are neighbours, since one op splits many even pieces and few uneven ones.
     """
-    ordered = sorted(members, key=lambda member: member.kind)
+    ordered = sorted(members, key=lambda member: (member.kind, member.size))
     if sum(member.size for member in ordered) <= capacity:
         return [ordered] if ordered else []
     buckets: list[list[Member]] = []

@@ -18,9 +18,11 @@ from ampc.graph.builder import Builder, Tensor
 from ampc.graph.edit import hand_over_name, make_input
 from ampc.graph.query import ancestors, name_of, reads, values_by_name
 from ampc.graph.tensors import FLOAT, INT64, LOW_TYPES
+from ampc.rewrite.pieces import limit_pieces
 from ampc.step import schedules
 from ampc.step.manifest import STEP_COUNT, Exchange, Manifest, Parameter, Span
 from ampc.support.settings import Settings
+from ampc.targets import find_target
 from ampc.training.buckets import Member, fill_buckets, pack_gradients, packed_start, split, zeros
 from ampc.training.draft import Draft
 from ampc.training.optim.clipping import ClipGradByGlobalNorm, global_norm
@@ -195,6 +197,7 @@ class Update:
         statistics = self._gate_model_state(finite)
         if self.scale is not None:
             self.scaler.advance(self.state, self.scale, finite)
+        limit_pieces(self.model, find_target(self.settings.target).limits)
         return Manifest(
             state=self.state.outputs,
             loss=draft.loss,
@@ -203,6 +206,7 @@ class Update:
             parameters=parameters,
             dtype=self.settings.dtype,
             level=self.settings.level,
+            target=self.settings.target,
             master_grad=draft.master_grad,
             counters=self.state.counters,
             statistics={name: name for name in draft.state if name not in parameters},

@@ -35,7 +35,8 @@ _RUNTIME = "com.microsoft"
 def _standardize(x: Tensor, axis: int, epsilon: float) -> tuple[Tensor, Tensor]:
     """``x`` at zero mean and unit variance from ``axis`` on, and the inverse deviation."""
     b = x.builder
-    ones = b.Expand(b.constant(1, x.dtype), b.shape(x, axis))
+    # With a 1-D scale, ONNX Runtime fuses this with an Add before it, and drops the inverse.
+    ones = b.Expand(b.constant(1, x.dtype), b.vector([1] * min(axis, 1), b.shape(x, axis)))
     normal, _, inverse = b.multi("LayerNormalization", 3, x, ones, axis=axis, epsilon=epsilon)
     return assume_shape(normal, x.value), inverse.cast(x.dtype)
 

@@ -1,0 +1,165 @@
+"""Splits and Concats of more pieces than a target takes well, as trees of smaller ones.
+
+Past its limits a kernel fails, or has the host build and upload an index on every run.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ampc.graph.builder import Builder, Tensor
+from ampc.graph.edit import remove_node, take_over
+from ampc.graph.opset import opset_of
+from ampc.graph.query import attribute, nodes, op_name, operand, operands
+from ampc.graph.shapes.dims import dims_of
+from ampc.graph.shapes.symbolic import known_ints
+from ampc.targets.target import Limits
+
+_LONG_AXIS = 1024
+"""Up to this, the index of an axis costs less than one more pass over a tensor of many rows."""
+_FIRST_WITH_SIZES_AS_OPERAND = 13
+
+
+@dataclass(frozen=True)
+class _Tree:
+    """One piece, or neighbours that one op splits or joins."""
+
+    size: int | None
+    pieces: range
+    branches: tuple[_Tree, ...] = ()
+
+
+def limit_pieces(model: ir.Model, limits: Limits) -> bool:
+    """Keep every Split and Concat within ``limits``. Results keep their names."""
+    changed = False
+    for node in nodes(model.graph):
+        if op_name(node) == "Split":
+            changed |= _limit_split(model, node, limits)
+        elif op_name(node) == "Concat":
+            changed |= _limit_concat(model, node, limits)
+    return changed
+
+
+def _plan(sizes: Sequence[int | None], uneven: int, even: int) -> _Tree:
+    """A tree of few ops, each of at most ``uneven`` branches, or ``even`` of one size.
+
+    Every level copies its part once more, so the smallest pieces go deepest.
+    """
+    level = [_Tree(size, range(index, index + 1)) for index, size in enumerate(sizes)]
+    while len(level) > (even if _even_run(level, 0, even + 1) == len(level) else uneven):
+        needed = len(level) - uneven + 1
+        windows = [
+            level[start : start + min(max(uneven, _even_run(level, start, even)), needed)]
+            for start in range(len(level) - 1)
+        ]
+        window = min(windows, key=lambda trees: (-len(trees), sum(t.size or 0 for t in trees)))
+        start = windows.index(window)
+        level[start : start + len(window)] = [_parent(window)]
+    return _parent(level)
+
+
+def _even_run(trees: Sequence[_Tree], start: int, most: int) -> int:
+    """How many trees from ``start`` on are known to be of one size."""
+    size, end, last = trees[start].size, start + 1, min(start + most, len(trees))
+    while end < last and size is not None and trees[end].size == size:
+        end += 1
+    return end - start
+
+
+def _parent(trees: Sequence[_Tree]) -> _Tree:
+    sizes = [tree.size for tree in trees if tree.size is not None]
+    pieces = range(trees[0].pieces.start, trees[-1].pieces.stop)
+    return _Tree(sum(sizes) if len(sizes) == len(trees) else None, pieces, tuple(trees))
+
+
+def _length(value: ir.Value, axis: int) -> int | None:
+    dims = dims_of(value)
+    return length if dims and isinstance(length := dims[axis], int) else None
+
+
+def _index_is_costly(whole: ir.Value, axis: int) -> bool:
+    length = _length(whole, axis)
+    return length is None or length > _LONG_AXIS or len(dims_of(whole) or ()) == 1
+
+
+def _limit_concat(model: ir.Model, node: ir.Node, limits: Limits) -> bool:
+    pieces, axis, most = operands(node), attribute(node, "axis"), limits.uneven_concat_pieces
+    if most is None or len(pieces) <= most or not _index_is_costly(node.outputs[0], axis):
+        return False
+    b = Builder.replacing(model, node)
+
+    def joined(tree: _Tree) -> Tensor:
+        if not tree.branches:
+            return b.wrap(pieces[tree.pieces.start])
+        return b.Concat(*map(joined, tree.branches), axis=axis)
+
+    whole = joined(_plan([_length(piece, axis) for piece in pieces], most, most))
+    take_over(model, node.outputs[0], whole.value)
+    remove_node(node)
+    return True
+
+
+def _limit_split(model: ir.Model, node: ir.Node, limits: Limits) -> bool:
+    whole, axis, count = operands(node)[0], attribute(node, "axis", 0), len(node.outputs)
+    stated = attribute(node, "split") or known_ints(operand(node, 1))
+    sizes: list[int | None] = list(stated or (_length(piece, axis) for piece in node.outputs))
+    is_even = None not in sizes and len(set(sizes)) == 1
+    uneven = even = limits.split_pieces or count
+    trailing: Sequence[int] = ()
+    is_divided = not stated and operand(node, 1) is None  # evenly, or nearly so
+    if limits.uneven_split_pieces and _index_is_costly(whole, axis):
+        even = min(even, limits.uneven_concat_pieces or even)
+        uneven = even if is_divided and None in sizes else min(uneven, limits.uneven_split_pieces)
+        # Only a Split of the last axis does without an index, so later axes are merged into it.
+        dims = dims_of(whole) or ()
+        later = dims[axis:][1:]
+        if stated and not is_even and all(isinstance(dim, int) and dim for dim in later):
+            trailing = [dim for dim in later if isinstance(dim, int)]
+    if count <= (even if is_even else uneven) and math.prod(trailing) == 1:
+        return False
+    if None in sizes and opset_of(model) < _FIRST_WITH_SIZES_AS_OPERAND:
+        return False
+    b = Builder.replacing(model, node)
+    x, lengths = b.wrap(whole), None in sizes and _lengths_at_run_time(b, node, axis)
+    if trailing:
+        axis %= x.rank
+        x = b.Reshape(x, [0] * axis + [sum(stated) * math.prod(trailing)])
+
+    def split(part: Tensor, tree: _Tree) -> list[Tensor]:
+        if not tree.branches:
+            return [b.Reshape(part, [0] * axis + [tree.size, *trailing]) if trailing else part]
+        if lengths:
+            totals = (lengths[t.pieces.start : t.pieces.stop] for t in tree.branches)
+            cut = [b.vector(*(functools.reduce(b.Add, terms) for terms in totals))]
+            parts = b.multi("Split", len(tree.branches), part, *cut, axis=axis)
+        else:
+            widths = [(branch.size or 0) * math.prod(trailing) for branch in tree.branches]
+            parts = _split_by(b, part, widths, axis)
+        return [leaf for pair in zip(parts, tree.branches, strict=True) for leaf in split(*pair)]
+
+    for old, new in zip(node.outputs, split(x, _plan(sizes, uneven, even)), strict=True):
+        if old.name:
+            take_over(model, old, new.value)
+    remove_node(node)
+    return True
+
+
+def _split_by(b: Builder, x: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
+    if opset_of(b.model) < _FIRST_WITH_SIZES_AS_OPERAND:
+        return b.multi("Split", len(sizes), x, split=sizes, axis=axis)
+    return b.multi("Split", len(sizes), x, sizes, axis=axis)
+
+
+def _lengths_at_run_time(b: Builder, node: ir.Node, axis: int) -> list[Tensor]:
+    """Each piece's length, as a vector of one."""
+    count = len(node.outputs)
+    if (given := operand(node, 1)) is not None:
+        return [b.Slice(given, [index], [index + 1]) for index in range(count)]
+    total = b.Gather(b.Shape(node.inputs[0]), [axis])
+    each = (total + (count - 1)) / count
+    return [each] * (count - 1) + [total - each * (count - 1)]
