@@ -128,7 +128,7 @@ def _limit_split(model: ir.Model, node: ir.Node, limits: Limits) -> bool:
     x, lengths = b.wrap(whole), None in sizes and _lengths_at_run_time(b, node, axis)
     if trailing:
         axis %= x.rank
-        x = b.Reshape(x, [0] * axis + [sum(stated) * math.prod(trailing)])
+        x = b.Reshape(x, [0] * axis + [sum(stated or ()) * math.prod(trailing)])
 
     def split(part: Tensor, tree: _Tree) -> list[Tensor]:
         if not tree.branches:

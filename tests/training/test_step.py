@@ -37,7 +37,8 @@ def test_the_format(saved):
     manifest = json.loads({p.key: p.value for p in model.metadata_props}["ampc.step"])
     state = load_file(saved.with_suffix(".safetensors"))
     with safetensors.safe_open(saved.with_suffix(".safetensors"), "numpy") as file:
-        assert file.metadata() == {"fingerprint": manifest["fingerprint"]}
+        assert file.metadata()["fingerprint"] == manifest["fingerprint"]
+        assert json.loads(file.metadata()["ampc.step"]) == manifest
     assert manifest["format"] == 1
     assert set(state) == set(manifest["state"])
     assert {v.name for v in model.graph.input} == {"x", "labels", *state}
@@ -86,6 +87,11 @@ def test_a_stale_state_file_is_refused(saved, tmp_path):
         (lambda m: m.update(parameters=[]), "must be a table"),
         (lambda m: m["parameters"]["fc2.bias"].update(offset=10**6), "lies outside"),
         (lambda m: m["parameters"]["fc2.bias"].update(shape="10"), "'shape' cannot be '10'"),
+        (lambda m: m["parameters"]["fc2.bias"].update(offset=True), "'offset' cannot be True"),
+        (lambda m: m["parameters"]["fc2.bias"].pop("shape"), "'fc2.bias' lacks the key 'shape'"),
+        (lambda m: m.update(exchange=3), "'exchange' must be a table"),
+        (lambda m: m.update(target="tpu"), "the target 'tpu', which this ampc does not know"),
+        (lambda m: m.pop("target"), None),
         (lambda m: m.update(a_later_key=1), None),
     ],
 )
@@ -102,6 +108,17 @@ def test_an_edited_manifest(saved, tmp_path, edit, message):
         return
     with pytest.raises(ampc.AmpcError, match=message):
         Step.load(tmp_path / "step.onnx")
+
+
+@pytest.mark.parametrize("target", ["cuda", "webgpu", "onnx"])
+def test_a_step_records_its_target(tmp_path, target):
+    compile_step(samples.digits(), target=target).save(tmp_path / "step.onnx")
+    assert Step.load(tmp_path / "step.onnx").manifest.target == target
+    model = onnx.load(tmp_path / "step.onnx")
+    entry = next(entry for entry in model.metadata_props if entry.key == "ampc.step")
+    entry.value = entry.value.replace(f'"target":"{target}",', "")  # as older steps are
+    onnx.save(model, tmp_path / "step.onnx")
+    assert ampc.Trainer(tmp_path / "step.onnx", "cpu")._device.target.name == target
 
 
 def test_the_model_id_follows_the_model_and_not_the_settings():
