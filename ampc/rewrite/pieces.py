@@ -106,47 +106,58 @@ def _limit_concat(model: ir.Model, node: ir.Node, limits: Limits) -> bool:
 
 def _limit_split(model: ir.Model, node: ir.Node, limits: Limits) -> bool:
     whole, axis, count = operands(node)[0], attribute(node, "axis", 0), len(node.outputs)
-    stated = attribute(node, "split") or known_ints(operand(node, 1))
-    sizes: list[int | None] = list(stated or (_length(piece, axis) for piece in node.outputs))
-    is_even = None not in sizes and len(set(sizes)) == 1
+    sizes = _piece_sizes(node, axis)
+    is_known = None not in sizes
+    is_even = len(set(sizes)) == 1 and (is_known or operand(node, 1) is None)
     uneven = even = limits.split_pieces or count
-    trailing: Sequence[int] = ()
-    is_divided = not stated and operand(node, 1) is None  # evenly, or nearly so
+    later: list[int] = []
     if limits.uneven_split_pieces and _index_is_costly(whole, axis):
         even = min(even, limits.uneven_concat_pieces or even)
-        uneven = even if is_divided and None in sizes else min(uneven, limits.uneven_split_pieces)
+        uneven = min(uneven, limits.uneven_split_pieces)
         # Only a Split of the last axis does without an index, so later axes are merged into it.
-        dims = dims_of(whole) or ()
-        later = dims[axis:][1:]
-        if stated and not is_even and all(isinstance(dim, int) and dim for dim in later):
-            trailing = [dim for dim in later if isinstance(dim, int)]
-    if count <= (even if is_even else uneven) and math.prod(trailing) == 1:
+        later = _later_dims(whole, axis) if is_known and not is_even else []
+    stride = math.prod(later)
+    if count <= (even if is_even else uneven) and stride == 1:
         return False
-    if None in sizes and opset_of(model) < _FIRST_WITH_SIZES_AS_OPERAND:
+    if not is_known and opset_of(model) < _FIRST_WITH_SIZES_AS_OPERAND:
         return False
-    b = Builder.replacing(model, node)
-    x, lengths = b.wrap(whole), None in sizes and _lengths_at_run_time(b, node, axis)
-    if trailing:
+    b, plan = Builder.replacing(model, node), _plan(sizes, uneven, even)
+    x, lengths = b.wrap(whole), [] if is_known else _lengths_at_run_time(b, node, axis)
+    if later:
         axis %= x.rank
-        x = b.Reshape(x, [0] * axis + [sum(stated or ()) * math.prod(trailing)])
+        x = b.Reshape(x, [0] * axis + [(plan.size or 0) * stride])
 
     def split(part: Tensor, tree: _Tree) -> list[Tensor]:
         if not tree.branches:
-            return [b.Reshape(part, [0] * axis + [tree.size, *trailing]) if trailing else part]
-        if lengths:
-            totals = (lengths[t.pieces.start : t.pieces.stop] for t in tree.branches)
-            cut = [b.vector(*(functools.reduce(b.Add, terms) for terms in totals))]
-            parts = b.multi("Split", len(tree.branches), part, *cut, axis=axis)
+            return [b.Reshape(part, [0] * axis + [tree.size, *later]) if later else part]
+        if is_known:
+            parts = _split_by(b, part, [(t.size or 0) * stride for t in tree.branches], axis)
         else:
-            widths = [(branch.size or 0) * math.prod(trailing) for branch in tree.branches]
-            parts = _split_by(b, part, widths, axis)
+            terms = (lengths[t.pieces.start : t.pieces.stop] for t in tree.branches)
+            totals = b.vector(*(functools.reduce(b.Add, each) for each in terms))
+            parts = b.multi("Split", len(tree.branches), part, totals, axis=axis)
         return [leaf for pair in zip(parts, tree.branches, strict=True) for leaf in split(*pair)]
 
-    for old, new in zip(node.outputs, split(x, _plan(sizes, uneven, even)), strict=True):
+    for old, new in zip(node.outputs, split(x, plan), strict=True):
         if old.name:
             take_over(model, old, new.value)
     remove_node(node)
     return True
+
+
+def _piece_sizes(split: ir.Node, axis: int) -> list[int | None]:
+    given = operand(split, 1)
+    if given is not None and given.const_value is not None and not given.is_graph_input():
+        return list(given.const_value.numpy().tolist())
+    stated = attribute(split, "split") or known_ints(given)
+    return list(stated or (_length(piece, axis) for piece in split.outputs))
+
+
+def _later_dims(value: ir.Value, axis: int) -> list[int]:
+    """The sizes after ``axis``, if all are known and none is 0."""
+    later = (dims_of(value) or ())[axis:][1:]
+    known = [dim for dim in later if isinstance(dim, int) and dim]
+    return known if len(known) == len(later) else []
 
 
 def _split_by(b: Builder, x: Tensor, sizes: list[int], axis: int) -> list[Tensor]:
