@@ -20,12 +20,16 @@ Trial = Callable[[set[Site], float], float]
 """The error with these sites in fp32. It may stop measuring once that is above the number."""
 
 
-def suspects(found: Classification, plan: Plan) -> list[Unit]:
-    """The 16-bit sites that may return to fp32: all but those that the user lowered."""
+def suspects(found: Classification, plan: Plan, for_weights: bool = False) -> list[Unit]:
+    """The 16-bit sites that may return to fp32: all but those that the user lowered.
+
+    ``for_weights`` adds those of which only the weights are 16-bit.
+    """
     groups = Groups(len(plan.decisions), found.ties)
     units: dict[int, Unit] = {}
-    for site in filter(plan.is_low, plan.site_graph.sites):
-        units.setdefault(groups.leader(site.index), []).append(site)
+    for site in plan.site_graph.sites:
+        if plan.is_low(site) or (for_weights and plan.has_low_weights(site)):
+            units.setdefault(groups.leader(site.index), []).append(site)
     return [
         unit
         for unit in units.values()

@@ -28,11 +28,21 @@ def apply_plan(plan: Plan) -> None:
     for value, reads in site_graph.reads.items():
         wanted = [(r, plan.is_low(end) if isinstance(end, Site) else end) for r, end in reads]
         is_free = is_constant(value) or site_graph.is_parameter(value)
-        if is_free and all(low for _, low in wanted):
+        if is_free and all(
+            low or _takes_low_weight(plan, value, end)
+            for (_, low), (_, end) in zip(wanted, reads, strict=True)
+        ):
             _store_as(value, dtype)
         is_low = value.dtype == dtype
         if others := [read for read, low in wanted if low != is_low]:
             _supply(model, value, FLOAT if is_low else dtype, others)
+
+
+def _takes_low_weight(plan: Plan, value: ir.Value, reader: Site | bool) -> bool:
+    """Whether an fp32 site reads it through a Cast, which the runtime folds when it loads."""
+    tensor = value.const_value
+    is_weight = tensor is not None and is_constant(value) and tensor.size > SMALL
+    return is_weight and isinstance(reader, Site) and plan.has_low_weights(reader)
 
 
 def _retype_attributes(model: ir.Model, site: Site, dtype: ir.DataType) -> None:

@@ -11,7 +11,7 @@ from ampc.graph.marks import Role
 from ampc.graph.tensors import dtype_name
 from ampc.precision.choices import Choices
 from ampc.precision.op_lists import OpLists, default_lists
-from ampc.precision.plan import Classification, Decision, Groups
+from ampc.precision.plan import SUMMATION, Classification, Decision, Groups
 from ampc.precision.ranges import Ranges
 from ampc.precision.record import read_record
 from ampc.precision.rules import RULES, RuleContext
@@ -93,7 +93,8 @@ def _requirement(node: ir.Node) -> str | None:
 def _apply_rules(context: RuleContext) -> dict[Site, Decision]:
     site_graph = context.site_graph
     unsafe: dict[Site, Decision] = {}
-    for name, rule in RULES.items():
+    # Any other rule's reason comes first, since this one lets the weights be rounded.
+    for name, rule in sorted(RULES.items(), key=lambda item: item[0] == SUMMATION):
         for subject, why in rule(context):
             if isinstance(subject, ir.Value):
                 ends = [site_graph.writer.get(subject), *site_graph.readers.get(subject, ())]

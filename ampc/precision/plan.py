@@ -10,6 +10,9 @@ import onnx_ir as ir
 
 from ampc.precision.sites import Site, SiteGraph, find_sites
 
+SUMMATION = "summation"
+"""The cause for a site that computes in fp32, while its weights are stored in 16 bits."""
+
 
 class Decision(NamedTuple):
     low: bool
@@ -36,6 +39,9 @@ class Plan:
 
     def is_low(self, site: Site) -> bool:
         return self.decisions[site.index].low
+
+    def has_low_weights(self, site: Site) -> bool:
+        return self.decisions[site.index].cause == SUMMATION
 
     def keeping(self, sites: Collection[Site], decision: Decision) -> Plan:
         """This plan with ``sites`` decided otherwise."""

@@ -7,6 +7,7 @@ such as Resize's scales, stay fp32.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,8 +20,8 @@ from ampc.graph.control_flow import Read, Tie, ties
 from ampc.graph.query import element_type, is_float_cast, op_name, operands, results, subgraphs
 from ampc.graph.schemas import Signature, signature, signature_of, type_name
 from ampc.graph.tensors import FLOAT, dtype_name, is_constant
-from ampc.precision.op_lists import LOW_OPS
 from ampc.targets import Target
+from ampc.targets.arithmetic import IN_FP32, Arithmetic
 
 _FIRST_OPERAND_IS_NOT_DATA = {"Cast", "OneHot", "MelWeightMatrix"}
 _NEVER_LOWERED = {
@@ -67,6 +68,12 @@ class SiteGraph:
     """The sites that have the value among their ``inputs``."""
     reads: dict[ir.Value, list[tuple[Read, Site | bool]]] = field(default_factory=dict)
     """Each read that cares about type: the site it follows, or whether it wants 16 bits."""
+
+    @functools.cached_property
+    def arithmetic(self) -> dict[Site, Arithmetic]:
+        """Of the sites whose 16-bit kernels do not simply work in fp32 inside."""
+        found = ((site, self.target.arithmetic(site.node)) for site in self.sites)
+        return {site: arithmetic for site, arithmetic in found if arithmetic is not IN_FP32}
 
     def is_parameter(self, value: ir.Value) -> bool:
         return value.is_graph_input() and value.name in self.model.meta.get(marks.PARAMETERS, ())
@@ -262,7 +269,7 @@ def _lowering(
     rest = [variable for variable in present if variable not in main]
     choices = [set(c) for size in range(len(rest) + 1) for c in itertools.combinations(rest, size)]
     # Every operand of a matrix product is data; elsewhere the others are settings and statistics.
-    for extra in reversed(choices) if op in LOW_OPS else choices:
+    for extra in reversed(choices) if op in ops.HEAVY else choices:
         lowered = main | extra
         types = {v: item[2] if v in lowered else item[1] for v, item in present.items()}
         if target.runs(op, found, types):

@@ -14,10 +14,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ampc.data.synthetic.probe import synthetic_batches
-from ampc.graph.query import name_of, nodes
+from ampc.graph.query import nodes
 from ampc.runtime.compare import OutputError, compare_outputs, worst_error
 from ampc.runtime.devices import Device
-from ampc.runtime.emulate import emulated
+from ampc.runtime.emulate import DITHER, emulated
 from ampc.runtime.runner import Feeds, Runner, runnable
 from ampc.runtime.session import RunError
 from ampc.runtime.trace import Trace, Tracer
@@ -64,6 +64,9 @@ class Baseline:
         runner = Runner(candidate, self.device)
         return [self._compare(runner, index, {}) for index in range(len(self))]
 
+    def worst(self, errors: list[OutputError]) -> float:
+        return worst_error(errors)
+
     def unlucky_error(self, candidate: ir.Model, indices: Iterable[int], enough: float) -> float:
         """The worst error over several draws of the rounding, or the first one above ``enough``.
 
@@ -72,7 +75,7 @@ class Baseline:
         draws: list[Feeds] = [{}]
         if self.device.emulates:
             model = emulated(candidate, self.device.target, dithered=True)
-            draws = [{name_of(model.graph.inputs[-1]): np.array(d, np.float32)} for d in _DITHERS]
+            draws = [{DITHER: np.array(d, np.float32)} for d in _DITHERS]
         else:
             model = runnable(candidate, self.device)
         runner, worst = Runner(model, self.device, prepared=True), 0.0

@@ -1,13 +1,17 @@
-"""True 16-bit rounding on a provider that only computes in fp32.
+"""A target's 16-bit arithmetic, on a provider that only computes in fp32.
 
 The CPU provider widens 16-bit nodes and drops the casts between them, which hides overflow. Here
 every node is made fp32, and each 16-bit value is followed by a Cast down and a Cast up, which
-ONNX Runtime keeps. That models kernels that accumulate in fp32; the CUDA kernels that do not are
-rewritten to round where they do.
+ONNX Runtime keeps. That models a kernel that works in fp32 inside. For any other, the target gives
+a formula that rounds where the kernel does.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 import onnx_ir as ir
 
 from ampc.graph import ops
@@ -16,18 +20,22 @@ from ampc.graph.edit import (
     copy_model,
     fresh_name,
     hand_over_name,
-    remove_node,
+    prune,
     set_attribute,
     set_element_type,
-    set_inputs,
     take_over,
     value_like,
 )
-from ampc.graph.query import attribute, element_type, nodes, op_name, operands, values
-from ampc.graph.tensors import FLOAT, LOW, retyped
+from ampc.graph.opset import obstacle, opset_of, raise_opset
+from ampc.graph.query import attribute, describe, element_type, nodes, op_name, values
+from ampc.graph.tensors import FLOAT, LOW, convert_array, retyped
+from ampc.runtime.seeds import seed_random_ops as seed_random_ops
+from ampc.support.errors import AmpcError
 from ampc.targets import Target
+from ampc.targets.arithmetic import Formula, Kernel
 
-_SEED_RANGE = 2**24  # most ops hold their seed in a float
+DITHER = "ampc/dither"
+_OPSET_OF_FORMULAS = 18
 
 
 def holds_low(model: ir.Model) -> bool:
@@ -35,49 +43,83 @@ def holds_low(model: ir.Model) -> bool:
 
 
 def emulated(model: ir.Model, target: Target, dithered: bool = False) -> ir.Model:
-    """A copy in fp32 that rounds wherever ``model`` holds an fp16 or bf16 value.
+    """A copy in fp32 that rounds wherever ``target`` would, in running ``model``.
 
     Names are kept. 16-bit inputs and outputs become fp32, and such inputs are rounded on entry.
-
-    ``dithered`` adds a last input, a factor that results are multiplied by while they are rounded.
-    Any factor but 1 moves the grid, and so draws other rounding errors of the same size.
+    ``dithered`` adds the input ``DITHER``, a factor that results are multiplied by while they are
+    rounded. Any factor but 1 moves the grid, and so draws other rounding errors of the same size.
     """
     copy = copy_model(model)
-    dither = Builder(copy).input("ampc/dither", FLOAT, []).value if dithered else None
+    formulas = _formulas(copy, target)
+    dither = Builder(copy).input(DITHER, FLOAT, []).value if dithered else None
     low = {v: dtype for v in values(copy.graph) if (dtype := element_type(v)) and dtype in LOW}
     for value in low:
         set_element_type(value, FLOAT)
         if value.const_value is not None:
             value.const_value = retyped(value.const_value, FLOAT)
     for node in nodes(copy.graph):
-        rounded = [value for value in node.outputs if value in low]
+        rounded = {value: low[value] for value in node.outputs if value in low}
         if not rounded:
             continue
         _widen_attributes(node)
-        op = op_name(node)
-        if op in ("ReduceMean", "ReduceSumSquare") or (
-            op == "ScatterND" and attribute(node, "reduction") == "add"
-        ):
-            _round_inside(copy, node, low[rounded[0]])
-        elif op not in ops.EXACT or attribute(node, "reduction", "none") != "none":
-            for value in rounded:
-                _round_result(copy, value, low[value], dither)
-    entry = Builder(copy, before=next(iter(copy.graph), None))
-    for value in copy.graph.inputs:
-        if value in low and isinstance(value.type, ir.TensorType) and (uses := value.uses()):
-            entered = _round(entry.wrap(value), low[value])
-            for reader, index in uses:
-                reader.replace_input_with(index, entered.value)
+        if node in formulas:
+            dtype = rounded.pop(node.outputs[0])
+            rounded[_substitute(copy, node, formulas[node], dtype, dither)] = dtype
+        if op_name(node) not in ops.EXACT or attribute(node, "reduction", "none") != "none":
+            for value, dtype in rounded.items():
+                _round_result(copy, value, dtype, dither)
+    _round_inputs(copy, low)
+    if formulas:
+        prune(copy.graph)
     return copy
 
 
-def seed_random_ops(model: ir.Model, seed: int) -> bool:
-    """Give each random op a stream of its own, by its position. False if there are none."""
-    random = [node for node in nodes(model.graph) if ops.is_random(node)]
-    for index, node in enumerate(random):
-        number = (seed * 7919 + index * 104729 + 1) % _SEED_RANGE
-        set_attribute(node, "seed", number if node.op_type == "Dropout" else float(number))
-    return bool(random)
+def _formulas(model: ir.Model, target: Target) -> dict[ir.Node, Formula]:
+    """Those that ``model`` needs. Raises its opset to the one that they are written for."""
+    found = {
+        node: formula
+        for node in nodes(model.graph)
+        if node.outputs and element_type(node.outputs[0]) in LOW
+        if (formula := target.arithmetic(node).formula)
+    }
+    if not found or opset_of(model) >= _OPSET_OF_FORMULAS:
+        return found
+    if why := obstacle(model, _OPSET_OF_FORMULAS):
+        raise AmpcError(
+            f"the 16-bit {describe(next(iter(found)))} cannot be emulated, since {why}; "
+            "export the model at a newer opset"
+        )
+    raise_opset(model, _OPSET_OF_FORMULAS)
+    return _formulas(model, target)
+
+
+class _Rounding(Builder):
+    def __init__(self, wide: Builder, dtype: ir.DataType) -> None:
+        super().__init__(wide.model, before=wide.before, prefix=wide.prefix)
+        self._wide, self._dtype = wide, dtype
+
+    def multi(self, op_type: str, count: int, *inputs: Any, **attributes: Any) -> list[Tensor]:
+        made = super().multi(op_type, count, *inputs, **attributes)
+        if op_type in ops.EXACT or made[0].dtype != FLOAT:
+            return made
+        return [self.wrap(self._wide.wrap(x).cast(self._dtype).cast(FLOAT)) for x in made]
+
+    def constant(self, data: Any, dtype: ir.DataType | None = None) -> Tensor:
+        if dtype == FLOAT or (dtype is None and isinstance(data, float)):
+            return super().constant(convert_array(np.asarray(data), self._dtype), FLOAT)
+        return super().constant(data, dtype)
+
+
+def _substitute(
+    model: ir.Model, node: ir.Node, formula: Formula, dtype: ir.DataType, dither: ir.Value | None
+) -> ir.Value:
+    """The node stays for as long as its other results are read."""
+    wide = Builder(model, before=node, prefix=f"{node.name}/kernel")
+    factor = wide.constant(1.0) if dither is None else wide.wrap(dither)
+    result = formula(Kernel(node, dtype, wide, _Rounding(wide, dtype), factor)).value
+    result.type, result.shape = node.outputs[0].type, node.outputs[0].shape
+    take_over(model, node.outputs[0], result)
+    return result
 
 
 def _widen_attributes(node: ir.Node) -> None:
@@ -94,12 +136,17 @@ def _widen_attributes(node: ir.Node) -> None:
             )
 
 
-def _round(x: Tensor, dtype: ir.DataType) -> Tensor:
-    return x.cast(dtype).cast(FLOAT)
+def _round_inputs(model: ir.Model, low: Mapping[ir.Value, ir.DataType]) -> None:
+    entry = Builder(model, before=next(iter(model.graph), None))
+    for value in model.graph.inputs:
+        if value in low and isinstance(value.type, ir.TensorType) and (uses := value.uses()):
+            entered = entry.wrap(value).cast(low[value]).cast(FLOAT)
+            for reader, index in uses:
+                reader.replace_input_with(index, entered.value)
 
 
 def _round_result(
-    model: ir.Model, value: ir.Value, dtype: ir.DataType, dither: ir.Value | None = None
+    model: ir.Model, value: ir.Value, dtype: ir.DataType, dither: ir.Value | None
 ) -> None:
     last = value.producer()
     if last is None or type(value.type) is not ir.TensorType:
@@ -118,42 +165,3 @@ def _round_result(
             node = ir.node(op, [value, dither], outputs=[result], name=name)
         last.append(node)
         last, value = node, result
-
-
-def _round_inside(model: ir.Model, node: ir.Node, dtype: ir.DataType) -> None:
-    b = Builder(model, before=node)
-    x, result = b.wrap(operands(node)[0]), node.outputs[0]
-    if node.op_type == "ScatterND":
-        _scatter_one_by_one(b, node, dtype)
-        return
-    settings = {name: item.value for name, item in node.attributes.items()}
-    axes = node.inputs[1:]
-    if "axes" in settings and model.opset_imports[""] >= 13:
-        axes = [b.constant(list(settings.pop("axes"))).value]
-    if node.op_type == "ReduceSumSquare":  # squares in 16 bits
-        total = b.ReduceSum(_round(x * x, dtype), *axes, **settings)
-    else:  # stores the sum in 16 bits, and then divides
-        total = _round(b.ReduceSum(x, *axes, **settings), dtype)
-        total = total / (b.Size(x).cast(FLOAT) / b.Size(total).cast(FLOAT))
-    node.op_type = "Identity"
-    node.attributes.clear()
-    set_inputs(node, [total.value])
-    _round_result(model, result, dtype)
-
-
-def _scatter_one_by_one(b: Builder, node: ir.Node, dtype: ir.DataType) -> None:
-    """The kernel adds atomically in 16 bits, so every partial sum is rounded."""
-    data, indices, updates = (b.wrap(value) for value in operands(node))
-    rows = b.Flatten(indices, axis=-1)
-    count = b.Slice(b.Shape(rows), [0], [1])
-    slice_shape = b.Slice(b.Shape(data), b.Slice(b.Shape(rows), [1], [2]), [2**31])
-    items = b.Reshape(updates, b.Concat(count, slice_shape, axis=0))
-    body = b.nested("scatter")
-    turn = body.Unsqueeze(body.input("turn", ir.DataType.INT64, []), [0])
-    body.output(body.input("go", ir.DataType.BOOL, []))
-    total, where = body.input("total", FLOAT, None), body.Gather(rows, turn)
-    added = _round(body.GatherND(total, where) + body.Gather(items, turn), dtype)
-    body.output(body.ScatterND(total, where, added))
-    result = b.Loop(b.Squeeze(count), None, data, body=body.graph)
-    take_over(b.model, node.outputs[0], result.value)
-    remove_node(node)

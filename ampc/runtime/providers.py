@@ -24,6 +24,7 @@ NAMES = {
     "webgpu": "WebGpuExecutionProvider",
 }
 FATAL_ONLY = 4
+_NOT_FAITHFUL = ["EliminateDropout"]  # it drops one in training mode too
 _DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _BUILDS = ("onnxruntime", "onnxruntime-gpu")
 
@@ -48,7 +49,9 @@ def start(model: bytes | str, device: str, options: Any, settings: Mapping[str, 
         options.add_provider_for_devices([_webgpu_device()], dict(settings))
     else:
         wanted = [(NAMES[device], dict(settings))]
-    session = ort.InferenceSession(model, options, wanted, enable_fallback=0)
+    session = ort.InferenceSession(
+        model, options, wanted, enable_fallback=0, disabled_optimizers=_NOT_FAITHFUL
+    )
     if NAMES[device] not in session.get_providers():
         raise RuntimeError(f"{NAMES[device]} did not start; 'ampc doctor' says why")
     session.disable_fallback()

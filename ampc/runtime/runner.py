@@ -12,7 +12,8 @@ from ampc.graph.edit import copy_model, hand_over_name, make_input, set_element_
 from ampc.graph.query import element_type, graphs, name_of
 from ampc.graph.tensors import FLOAT, FLOATS, LOW, SMALL, Array, convert_array
 from ampc.runtime.devices import Device
-from ampc.runtime.emulate import emulated, holds_low, seed_random_ops
+from ampc.runtime.emulate import emulated, holds_low
+from ampc.runtime.seeds import seed_random_ops
 from ampc.runtime.session import open_session, run_within, runtime_errors
 
 Feeds = Mapping[str, Any]

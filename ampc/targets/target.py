@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ampc.graph.schemas import Signature
+from ampc.targets.arithmetic import IN_FP32, Arithmetic
+from ampc.targets.fusions import Fusion
 from ampc.targets.kernels import KernelTable
 
 
@@ -31,10 +33,20 @@ class Limits:
     """Past this, each run uploads one integer for each position of the axis."""
     uneven_concat_pieces: int | None = None
     """Likewise."""
+    even_split_pieces: int | None = None
+    """Past this, each run uploads the pieces' addresses."""
     split_pieces: int | None = None
     """Past this, a Split fails."""
     gathered_elements: int | None = None
     """Past this, a Gather's result is wrong."""
+    exactly_counted: int | None = None
+    """Past this many elements, a Gather or a Pad can leave its last few unwritten."""
+
+
+@dataclass(frozen=True)
+class Costs:
+    launch: int = 2**20
+    """A kernel launch takes about as long as moving this many bytes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +59,13 @@ class Target:
     """None allows whatever the schemas do."""
     quirk: Callable[[ir.Node, ir.DataType], str | None] = lambda node, dtype: None
     """Why a kernel that is in the table would not run this node in this type, fp32 included."""
+    arithmetic: Callable[[ir.Node], Arithmetic] = lambda node: IN_FP32
+    """What the node's kernel would compute in, if the node were 16-bit."""
+    sums_products_in_fp32: bool = True
+    """Where not, a product may need fp32 for its sums alone, and its weights stay 16-bit."""
+    fusions: tuple[Fusion, ...] = ()
+    """Where two cannot both be kept whole, the earlier saves more."""
+    costs: Costs = Costs()
     opsets: OpsetPolicy = OpsetPolicy()
     limits: Limits = Limits()
 

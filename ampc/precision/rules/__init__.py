@@ -1,9 +1,9 @@
 """Safety rules: each finds one way in which 16 bits break a model, and says so."""
 
-from ampc.precision.rules import discrete, magnitudes, measured, normalizing, sums, updates
+from ampc.precision.rules import discrete, kernels, magnitudes, measured, normalizing, sums, updates
 from ampc.precision.rules.base import RULES, Findings, RuleContext, rule
 
 __all__ = [
-    "RULES", "Findings", "RuleContext", "discrete", "magnitudes", "measured", "normalizing", "rule",
-    "sums", "updates",
+    "RULES", "Findings", "RuleContext", "discrete", "kernels", "magnitudes", "measured",
+    "normalizing", "rule", "sums", "updates",
 ]  # fmt: skip

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 
-from ampc.graph.query import attribute
-from ampc.graph.shapes.dims import dims_of, product
-from ampc.precision.op_lists import NORMS
+from ampc.graph import ops
+from ampc.graph.shapes.reductions import terms
+from ampc.precision.plan import SUMMATION
 from ampc.precision.rules.base import (
     Findings,
     RuleContext,
@@ -17,23 +16,16 @@ from ampc.precision.rules.base import (
     scalar_operands,
 )
 from ampc.precision.sites import Site
+from ampc.targets.arithmetic import IN_FP32, Holds
 
 _FEW_TERMS = 64
 _SUMS = ("ReduceSum", "ReduceL1", "ReduceLogSum")
+_MEANS = ("ReduceMean", "GlobalAveragePool", "AveragePool")
 _POWERS = ("Exp", "Pow", "ReduceProd", "Sinh", "Cosh")
-_SHRINKING = NORMS | {
+_SHRINKING = ops.NORMS | {
     "Div", "Reciprocal", "Sqrt", "Log", "Softmax", "LogSoftmax", "Tanh", "Sigmoid", "Erf", "Clip",
     "Min", "ReduceLogSum",
 }  # fmt: skip
-
-
-def _terms(site: Site) -> float:
-    """How many numbers each result adds up; infinite if that depends on the input."""
-    before, after = dims_of(site.node.inputs[0]), dims_of(site.node.outputs[0])
-    if before is None or after is None:
-        return math.inf
-    count = product((Counter(before) - Counter(after)).elements())
-    return count if isinstance(count, int) else math.inf
 
 
 def _stays_large(site: Site) -> bool:
@@ -53,29 +45,44 @@ def long_sum(context: RuleContext) -> Findings:
     if not context.has_narrow_range:
         return
     ranges = context.ranges
-    for site in context.forward(*_SUMS, "ReduceMean"):
-        terms = _terms(site)
+    for site in context.forward(*_SUMS, *_MEANS):
+        is_mean = site.op in _MEANS
+        if (
+            is_mean
+            and Holds.SUM_OF_A_MEAN not in context.site_graph.arithmetic.get(site, IN_FP32).holds
+        ):
+            continue
+        count = terms(site.node)
         peak = context.peak(site.node.outputs[0]) if ranges and not ranges.synthetic else None
-        if peak is not None and ranges and site.op == "ReduceMean":
-            is_safe = peak * terms * ranges.headroom <= context.limit
+        if peak is not None and ranges and is_mean:
+            is_safe = peak * count * ranges.headroom <= context.limit
         else:
-            is_safe = terms <= _FEW_TERMS or (peak is not None and terms < math.inf)
+            is_safe = count <= _FEW_TERMS or (peak is not None and count < math.inf)
         if not is_safe:
-            count = "a varying number of" if terms == math.inf else terms
-            # The CUDA kernel of ReduceMean stores the sum in 16 bits before it divides.
-            sites = [site] if site.op == "ReduceMean" else _with_sequel(context, site)
-            yield from because(sites, f"{site.node.name!r} adds up {count} terms")
+            sites = [site] if is_mean else _with_sequel(context, site)
+            yield from because(sites, f"{site.node.name!r} adds up {_in_words(count)} terms")
 
 
 @rule("accumulation")
-def sixteen_bit_kernel(context: RuleContext) -> Findings:
-    for site in context.site_graph.with_op("ScatterND", "ScatterElements"):
-        if attribute(site.node, "reduction", "none") in ("add", "mul"):
+def sixteen_bit_sum(context: RuleContext) -> Findings:
+    """In the backward pass too: no loss scale brings back a term that was lost."""
+    for site, found in context.site_graph.arithmetic.items():
+        if Holds.RUNNING_SUM in found.holds and is_light(site):
             yield site, "its kernel would accumulate in 16 bits"
-    for site in context.site_graph.with_op("ReduceSumSquare") if context.has_narrow_range else ():
-        yield from because(
-            _with_sequel(context, site), f"{site.node.name!r} would square in 16 bits"
-        )
+        if Holds.SQUARES in found.holds and context.has_narrow_range:
+            why = f"{site.node.name!r} would square in 16 bits"
+            yield from because(_with_sequel(context, site), why)
+
+
+@rule(SUMMATION)
+def long_product(context: RuleContext) -> Findings:
+    for site, found in context.site_graph.arithmetic.items():
+        if Holds.RUNNING_SUM in found.holds and not is_light(site):
+            yield site, f"its kernel would add up {_in_words(terms(site.node))} terms in 16 bits"
+
+
+def _in_words(count: float) -> str:
+    return "a varying number of" if count == math.inf else f"{count:.0f}"
 
 
 @rule("growth")

@@ -1,7 +1,9 @@
 """ONNX Runtime's WebGPU provider, natively or in a browser."""
 
+from ampc.targets import fusions
 from ampc.targets.kernels import KernelTable
 from ampc.targets.target import Limits, OpsetPolicy, Target
+from ampc.targets.webgpu.arithmetic import arithmetic
 from ampc.targets.webgpu.quirks import quirk
 
 _KERNELS = KernelTable.of_package(__name__)
@@ -12,6 +14,15 @@ TARGET = Target(
     low_types=("float16",),
     kernels=_KERNELS,
     quirk=quirk,
+    arithmetic=arithmetic,
+    sums_products_in_fp32=False,
+    fusions=(
+        fusions.PRODUCT_AND_BIAS,
+        fusions.CONV_AND_ACTIVATION,
+        fusions.BIAS_AND_GELU,
+        fusions.SKIP_AND_NORM,
+        *fusions.QUICK_GELU,
+    ),
     opsets=OpsetPolicy(_KERNELS.newest_opset, raises_to_fuse=True),
     # A shader is sure of eight storage buffers, and one of them holds the input.
     limits=Limits(split_pieces=7),

@@ -6,7 +6,10 @@ import onnx_ir as ir
 
 from ampc.graph import ops
 from ampc.graph.query import attribute, op_name, results
+from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import FLOAT
+
+_EXACT = 2048
 
 
 def quirk(node: ir.Node, dtype: ir.DataType) -> str | None:
@@ -17,6 +20,13 @@ def quirk(node: ir.Node, dtype: ir.DataType) -> str | None:
         return None
     if op == "Resize" and attribute(node, "mode") == "cubic":
         return "its 16-bit kernel fails in cubic mode"
+    if op == "ConvTranspose" and not _has_exact_positions(node):
+        return f"its 16-bit kernel counts positions in fp16, which is exact only to {_EXACT}"
     if ops.is_random(node):
         return "random numbers cannot be drawn in 16 bits"
     return None
+
+
+def _has_exact_positions(node: ir.Node) -> bool:
+    dims = dims_of(node.outputs[0])
+    return dims is not None and all(isinstance(dim, int) and dim <= _EXACT for dim in dims[2:])

@@ -1,0 +1,80 @@
+"""What the target's kernels do that no tensor shows, such as rounding a statistic or a setting."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from ampc.graph import ops
+from ampc.graph.query import op_name, operands
+from ampc.graph.tensors import convert_array, smallest_normal
+from ampc.precision.rules.base import Findings, RuleContext, rule
+from ampc.targets.arithmetic import Holds
+from ampc.targets.formulas.norms import epsilon_of
+
+_TOLERABLE_LOSS = 1e-2
+_LEAST_DEVIATION = 1e-3
+_LONGEST_CHAIN = 8
+
+
+@rule("host")
+def left_to_the_cpu(context: RuleContext) -> Findings:
+    for site, found in context.site_graph.arithmetic.items():
+        if found.is_on_host:
+            yield site, "the provider runs it on the CPU, in fp32"
+
+
+@rule("setting")
+def rounded_setting(context: RuleContext) -> Findings:
+    dtype = context.site_graph.dtype
+    for site, found in context.site_graph.arithmetic.items():
+        for name, number in found.constants.items():
+            if math.isinf(number) and context.has_narrow_range:
+                yield site, f"its kernel rounds its {name}, which depends on the input"
+            elif abs(number) < smallest_normal(dtype) or context.limit < abs(number) < math.inf:
+                rounded = float(convert_array(np.array(number, np.float32), dtype))
+                if abs(rounded - number) > _TOLERABLE_LOSS * abs(number):
+                    yield (
+                        site,
+                        f"its kernel would round its {name} of {number:.3g} to {rounded:.3g}",
+                    )
+
+
+@rule("variance")
+def rounded_variance(context: RuleContext) -> Findings:
+    ranges = context.ranges
+    for site, found in context.site_graph.arithmetic.items() if context.has_narrow_range else ():
+        x = site.node.inputs[0]
+        if x is None:
+            continue
+        if Holds.VARIANCE in found.holds:
+            peak = context.peak(x) if ranges and not ranges.synthetic else None
+            if not ranges or peak is None or peak**2 * ranges.headroom > context.limit:
+                yield (
+                    site,
+                    "its kernel rounds the variance, which overflows past a deviation of 256",
+                )
+        if Holds.INVERSE_DEVIATION in found.holds:
+            overflows = epsilon_of(site.node) * context.limit**2 < 1
+            if overflows and not _is_never_flat(x, _LONGEST_CHAIN):
+                yield site, "its kernel rounds 1 / sqrt(epsilon), which overflows on a flat row"
+
+
+def _is_never_flat(value: ir.Value, depth: int) -> bool:
+    """Whether it has a stored term that differs along each row, such as a bias or an embedding."""
+    if value.const_value is not None:
+        array = np.atleast_1d(value.const_value.numpy())
+        return bool(array.size) and float(array.std(axis=-1).min()) > _LEAST_DEVIATION
+    node = value.producer()
+    if node is None or not depth:
+        return False
+    op = op_name(node)
+    if op in ("Add", "Sum", "Sub"):
+        sources = operands(node)
+    elif op == "Gemm":
+        sources = operands(node)[2:]
+    else:
+        sources = operands(node)[:1] if op in ops.VIEWS | {"Gather", "Dropout", "Cast"} else []
+    return any(_is_never_flat(source, depth - 1) for source in sources)
