@@ -11,8 +11,8 @@ import onnx_ir as ir
 from ampc.data.feeds import read_batches, required_inputs
 from ampc.graph.io.load import ModelSource
 from ampc.graph.query import element_type, name_of, op_name, values
-from ampc.passes.facts import Measurement
 from ampc.passes.manager import load_normalized, require_dtype
+from ampc.passes.measurement import Measurement
 from ampc.precision.record import read_record
 from ampc.report.summary import measurement_table
 from ampc.runtime.calibration import CannotRun, record_baseline

@@ -3,36 +3,43 @@
 from __future__ import annotations
 
 import functools
-import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
+from ampc.api.convert import checked_lists, require_probe
 from ampc.api.result import Result, execute
 from ampc.graph.io.load import ModelSource, load_model
 from ampc.graph.io.save import save_model, to_proto
+from ampc.passes import facts
 from ampc.passes.manager import Call, require_dtype, run_passes
-from ampc.passes.pipeline import Pipeline
-from ampc.passes.update import step_of
+from ampc.passes.pipeline import Pipeline, call_with
+from ampc.passes.scale_loss import scaler_for
 from ampc.precision.op_lists import OpLists
 from ampc.step.step import Step
+from ampc.support.config import check_keys
 from ampc.support.errors import AmpcError, AmpcWarning
 from ampc.support.files import PathLike
-from ampc.support.settings import PLACEMENTS, Settings, choose, choose_device, default_target
+from ampc.support.options.commands import DECORATE, MINIMIZE
+from ampc.support.options.model import checked, chosen, options_of
+from ampc.support.options.training import DEFAULT_LOSS, ScaleLoss
+from ampc.support.settings import Settings, default_target
 from ampc.training.backward import standalone_gradients
-from ampc.training.draft import Draft
 from ampc.training.optim.optimizer_table import from_table, to_table
-from ampc.training.optim.optimizers import Optimizer, require_flag
-from ampc.training.request import DEFAULT_LOSS
-from ampc.training.scaling import Scaler, choose_scaling
+from ampc.training.optim.optimizers import Optimizer
+from ampc.training.scaling import Scaler
 from ampc.training.update import keeps_masters
 from ampc.training.weights import Weights
 
-_SECOND_HALF = 2  # the passes update and clean
+_TO_GRADIENTS: tuple[str, ...] = (
+    "normalize", "loss", "fuse", "select-masks", "legalize", "backward", "simplify", "scale-loss",
+    "calibrate", "classify", "place", "cast",
+)  # fmt: skip
+_FOR_LOWERING = ("fuse", "select-masks", "calibrate")
 
 
 def decorate(
@@ -45,10 +52,10 @@ def decorate(
     master_grad: bool = False,
     use_dynamic_loss_scaling: bool | None = None,
     init_loss_scaling: float | None = None,
-    incr_every_n_steps: int = Scaler.incr_every_n_steps,
-    decr_every_n_nan_or_inf: int = Scaler.decr_every_n_nan_or_inf,
-    incr_ratio: float = Scaler.incr_ratio,
-    decr_ratio: float = Scaler.decr_ratio,
+    incr_every_n_steps: int = ScaleLoss.incr_every_n_steps,
+    decr_every_n_nan_or_inf: int = ScaleLoss.decr_every_n_nan_or_inf,
+    incr_ratio: float = ScaleLoss.incr_ratio,
+    decr_ratio: float = ScaleLoss.decr_ratio,
     *,
     target: str | None = None,
 ) -> Amp:
@@ -57,26 +64,20 @@ def decorate(
     The loss scale is dynamic and starts at 2**16 by default; in bfloat16 and at O0 it is a fixed 1.
     ``target`` is ``cuda`` by default, or ``webgpu`` if ``minimize`` is given that device.
     """
+    options = checked(locals(), DECORATE)
     if not isinstance(optimizer, Optimizer | str | Mapping):
         raise AmpcError(f"optimizer must be one of ampc.optim's, not {optimizer!r}")
-    if not isinstance(op_lists, OpLists | None):
-        raise AmpcError(f"op_lists must be an ampc.OpLists, not {type(op_lists).__name__}")
     settings, cautions = Settings(dtype, level, target or "cuda"), list[str]()
     require_dtype(settings)
-    scaler = Scaler(
-        *choose_scaling(settings, use_dynamic_loss_scaling, init_loss_scaling, cautions.append),
-        incr_every_n_steps,
-        decr_every_n_nan_or_inf,
-        incr_ratio,
-        decr_ratio,
-    )
+    scaling = ScaleLoss(**checked(options, options_of(ScaleLoss)))
+    scaler = scaler_for(scaling, settings, cautions.append)
     amp = Amp(
         from_table(optimizer),
-        op_lists or OpLists(),
+        checked_lists(op_lists),
         settings,
-        choose("placement", placement or "optimal", PLACEMENTS),
-        keeps_masters(settings, master_weight, cautions.append),
-        require_flag("master_grad", master_grad),
+        options["placement"],
+        keeps_masters(settings, options["master_weight"], cautions.append),
+        scaling.master_grad,
         scaler,
         tuple(cautions),
         names_target=target is not None,
@@ -124,8 +125,7 @@ class Amp:
         """The first half of ``minimize``, with the same arguments."""
         if isinstance(options.get("data"), Iterator):
             options["data"] = list(options["data"])  # it may be needed again
-        whole = self.pipeline(loss, weights, **options)
-        half = Pipeline(whole.settings, whole.calls[:-_SECOND_HALF])
+        half = self._to_gradients(loss=loss, weights=weights, **options)
         first_half = functools.partial(execute, half, load_model(model))
         result = first_half()
         self._warn(result._context.warnings)
@@ -138,12 +138,12 @@ class Amp:
         result = gradients._take()
         context = result._context
         settings = self._settings(context.settings.target)
-        if (context.settings, context.get(Scaler)) != (settings, self.scaler):
+        if (context.settings, context.get(facts.SCALER)) != (settings, self.scaler):
             raise AmpcError(
                 "the gradients were made at another level, dtype or loss scale, or another target"
             )
         known = len(context.warnings)
-        run_passes(context, self.pipeline().calls[-_SECOND_HALF:])
+        run_passes(context, self._to_step())
         self._warn(context.warnings[known:])
         return finished_step(result, self.cautions)
 
@@ -161,56 +161,32 @@ class Amp:
         data: Any = None,
         probe: bool = True,
         headroom: float | None = None,
-        device: str = "auto",
+        **options: Any,
     ) -> Pipeline:
-        """The passes that ``minimize`` runs. docs/training.md describes the arguments."""
-        scaler, lowers = self.scaler, self.settings.level != "O0"
-        if data is not None and not probe:
-            raise AmpcError("--no-probe never runs the model, so it cannot be combined with --data")
-        if isinstance(data, list | tuple):
-            data = [_plain(batch) for batch in data]
-        request = _given(
-            loss=loss,
-            weights=_plain(weights),
-            train=train or None,
-            freeze=freeze or None,
-            grad=grad or None,
-            state=state or None,
-            ignore_index=ignore_index,
-            label_smoothing=label_smoothing or None,
-        )
-        scaling = {
-            "use_dynamic_loss_scaling": scaler.dynamic,
-            "init_loss_scaling": scaler.initial,
-            "incr_every_n_steps": scaler.incr_every_n_steps,
-            "decr_every_n_nan_or_inf": scaler.decr_every_n_nan_or_inf,
-            "incr_ratio": scaler.incr_ratio,
-            "decr_ratio": scaler.decr_ratio,
-            "master_grad": self.master_grad,
-        }
-        calibration = _given(
-            data=_plain(data),
-            probe=require_flag("probe", probe),
-            headroom=headroom,
-            device=None if device == "auto" else choose_device(device),
-        )
+        """The passes that ``minimize`` runs. Any other option of those passes is a keyword too."""
+        named = {name: item for name, item in locals().items() if name in MINIMIZE}
+        half = self._to_gradients(**named, **options)
+        return replace(half, calls=(*half.calls, *self._to_step()))
+
+    def _to_gradients(self, **options: Any) -> Pipeline:
+        check_keys(options, MINIMIZE, "minimize")
+        given: dict[str, Any] = {"loss": DEFAULT_LOSS, **chosen(options, MINIMIZE)}
+        given |= self.op_lists.as_options()
+        require_probe(given)
+        scaling = asdict(self.scaler)
+        scaling["use_dynamic_loss_scaling"] = scaling.pop("dynamic")
+        scaling["init_loss_scaling"] = scaling.pop("initial")
+        given |= scaling | {"scaled": self.scaler.scales, "master_grad": self.master_grad}
+        given["placement"] = self.placement
+        names = _TO_GRADIENTS
+        if self.settings.level == "O0":
+            names = tuple(name for name in names if name not in _FOR_LOWERING)
+        settings = self._settings(default_target(given.get("device", "auto")))
+        return Pipeline(settings, tuple(call_with(name, given) for name in names))
+
+    def _to_step(self) -> list[Call]:
         update = {"optimizer": to_table(self.optimizer), "master_weight": self.master_weight}
-        calls = [
-            Call("normalize"),
-            Call("loss", request),
-            *([Call("fuse"), Call("select-masks")] if lowers else []),
-            Call("legalize"),
-            Call("backward", {"scaled": scaler.scales}),
-            Call("simplify"),
-            Call("scale-loss", to_table(scaling)),
-            *([Call("calibrate", calibration)] if lowers else []),
-            Call("classify", self.op_lists.as_options()),
-            Call("place", {"placement": self.placement}),
-            Call("cast"),
-            Call("update", update),
-            Call("clean"),
-        ]
-        return Pipeline(self._settings(default_target(device)), tuple(calls))
+        return [Call("update", update), Call("clean"), Call("finish-step")]
 
     def _settings(self, default: str) -> Settings:
         return self.settings if self.names_target else replace(self.settings, target=default)
@@ -234,8 +210,8 @@ class Gradients:
 
     def __init__(self, result: Result, again: Callable[[], Result]) -> None:
         context = result._context
-        draft = context.get(Draft)
-        self.model = standalone_gradients(context.model, draft, context.get(Scaler).initial)
+        draft = context.get(facts.GRADIENTS)
+        self.model = standalone_gradients(context.model, draft, context.get(facts.SCALER).initial)
         self.loss, self.outputs = draft.loss, dict(draft.gradients)
         self._unused, self._again = [result], again
 
@@ -254,15 +230,6 @@ def finished_step(result: Result, cautions: Sequence[str] = ()) -> Step:
     """The step of a pipeline that has run, with its report."""
     for caution in cautions:
         result._context.warn(caution)
-    step = step_of(result._context)
+    step = result._context.get(facts.STEP)
     step.report = result.report
     return step
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
-
-
-def _plain(item: Any) -> Any:
-    """A path as text, which a pipeline file can hold."""
-    return os.fspath(item) if isinstance(item, os.PathLike) else item

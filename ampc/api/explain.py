@@ -9,13 +9,13 @@ import onnx_ir as ir
 
 from ampc.api.extend import load_plugins
 from ampc.graph.io.load import ModelSource
+from ampc.graph.ops import HEAVY
 from ampc.graph.query import element_type, name_of, nodes, op_name, results
 from ampc.graph.tensors import FLOAT, LOW, dtype_name
 from ampc.passes.context import Context
 from ampc.passes.manager import load_normalized, run_passes
 from ampc.passes.pipeline import Pipeline
 from ampc.precision.choices import matching_nodes
-from ampc.precision.op_lists import LOW_OPS
 from ampc.precision.record import read_record
 from ampc.report.summary import Report, summarize
 from ampc.support.settings import Settings
@@ -46,7 +46,7 @@ def explain(
 def _lowered_with(model: ir.Model) -> Settings | None:
     if record := read_record(model):
         return Settings(record.dtype, record.level, record.target)
-    heavy = [node for node in nodes(model.graph) if op_name(node) in LOW_OPS]
+    heavy = [node for node in nodes(model.graph) if op_name(node) in HEAVY]
     types = {element_type(value) for node in heavy for value in results(node)}
     low = sorted(dtype for dtype in LOW if dtype in types)
     return Settings(dtype_name(low[0])) if low and FLOAT not in types else None

@@ -8,7 +8,7 @@ import inspect
 import re
 import runpy
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,10 +19,11 @@ from ampc.graph.io.surgeon import edit_with_graphsurgeon
 from ampc.graph.normalize import normalize
 from ampc.graph.query import values
 from ampc.passes.context import Context
-from ampc.passes.registry import BUILT_IN, register
+from ampc.passes.registry import BUILT_IN, Pass, add_pass, summary_of
 from ampc.precision.rules import RULES, Findings, RuleContext, rule
 from ampc.support.errors import AmpcError, one_line
 from ampc.support.files import PathLike, existing_file
+from ampc.support.options.model import Option
 
 ENTRY_POINTS = "ampc.plugins"
 
@@ -38,7 +39,7 @@ def ir_pass(name: str) -> Callable[[Function], Function]:
     It may return a new model instead. Afterwards the model is sorted, typed and verified.
     """
 
-    def edit(function: Function, context: Context, options: dict[str, Any]) -> None:
+    def edit(function: Function, context: Context, options: Mapping[str, Any]) -> None:
         for value in values(context.model.graph):  # shared, where `value.dtype = ...` would write
             value.type, value.shape = copy.deepcopy(value.type), _own(value.shape)
         returned = function(context.model, **options)
@@ -60,7 +61,7 @@ def graphsurgeon_pass(name: str) -> Callable[[Function], Function]:
     What GraphSurgeon drops is put back on whatever keeps its name; the rest is warned of.
     """
 
-    def edit(function: Function, context: Context, options: dict[str, Any]) -> None:
+    def edit(function: Function, context: Context, options: Mapping[str, Any]) -> None:
         change = functools.partial(function, **options)
         context.model, lost = edit_with_graphsurgeon(context.model, change)
         for what in lost:
@@ -78,14 +79,16 @@ def _pass_name(name: str) -> str:
 
 
 def _register_pass(
-    name: str, edit: Callable[[Function, Context, dict[str, Any]], None], function: Function
+    name: str, edit: Callable[[Function, Context, Mapping[str, Any]], None], function: Function
 ) -> Function:
-    @functools.wraps(function)  # its doc string and keywords describe the pass
-    def run(context: Context, **options: Any) -> None:
+    def run(context: Context, options: Mapping[str, Any]) -> bool:
         edit(function, context, options)
         normalize(context.model)
+        return True  # it may have written into a weight, which nothing would show
 
-    register(name)(run)
+    keywords = list(inspect.signature(function).parameters.values())[1:]
+    options = {keyword.name: Option(keyword.default) for keyword in keywords}
+    add_pass(Pass(name, summary_of(function), run, options))
     return function
 
 

@@ -12,12 +12,12 @@ import onnx
 from ampc.api.extend import load_plugins
 from ampc.graph.io.load import SOURCES, ModelSource, load_model
 from ampc.graph.io.save import output_files, save_model, to_proto
+from ampc.passes import facts
 from ampc.passes.context import Context
-from ampc.passes.manager import Observer, collector_paused, run_passes
+from ampc.passes.manager import Observer, collector_paused, provide, run_passes
 from ampc.passes.pipeline import Pipeline
-from ampc.precision.plan import Plan
 from ampc.precision.plan_file import plan_text
-from ampc.report.summary import Report, summarize
+from ampc.report.summary import Report, plan_of, ranges_of, summarize
 from ampc.support.errors import AmpcError, AmpcWarning
 from ampc.support.files import PathLike, write_text
 
@@ -41,27 +41,32 @@ class Result:
     def save(self, path: PathLike) -> None:
         """Write the model, whole or not at all. A training step gets its state file beside it."""
         with collector_paused():
-            if "update" in self._context.done:
-                from ampc.passes.update import step_of
-
-                step_of(self._context).save(path)
+            if step := self._context.find(facts.STEP):
+                step.save(path)
             else:
                 save_model(self._context.model, path)
 
     def save_plan(self, path: PathLike) -> None:
         """Write each node's precision and reason as JSON, which ``convert(plan=...)`` applies."""
-        plan = self._context.find(Plan)
+        context = self._context
+        if facts.PLAN in context.expired and not context.holds(facts.LOWERING):
+            provide(context, facts.PLAN)
+        plan = plan_of(context)
         if plan is None:
             raise AmpcError("there is no plan to save: no pass made one")
-        keep_opset = any(options.get("keep_opset") for options in self._context.options.values())
-        text = plan_text(plan, self._context.settings.level, keep_opset)
+        keep_opset = any(options.get("keep_opset") for options in context.options.values())
+        text = plan_text(plan, context.settings.level, keep_opset)
         write_text(path, text, sources_of(self))
 
     def save_report(self, path: PathLike) -> None:
         """Write the report as one HTML file that needs no network."""
+        from ampc.api.error_growth import trace_error_growth
         from ampc.report.html import conversion_page
 
-        write_text(path, conversion_page(self._context, self.report), sources_of(self))
+        context = self._context
+        growth = None if self.report.is_step else trace_error_growth(context)
+        page = conversion_page(context.model, self.report, ranges_of(context), growth)
+        write_text(path, page, sources_of(self))
 
 
 def sources_of(result: Result) -> tuple[PathLike, ...]:
@@ -84,14 +89,16 @@ def execute(
         context = Context(load_model(model), pipeline.settings, progress or (lambda _: None))
         context.protect(*pipeline.plugins)
         run_passes(context, pipeline.calls, observe)
+        if context.holds(facts.UPDATE):  # a pipeline need not list the pass that finishes a step
+            provide(context, facts.STEP, observe)
     return Result(context)
 
 
 def with_warnings(result: Result) -> Result:
     """Raise the result's warnings in Python, at the caller of the public function."""
     messages = list(result._context.warnings)
-    if "measure" in result._context.done and not result.report.passed:
-        messages.append(f"the error of {result.report.error:.2g} is above the tolerance")
+    if (check := result._context.find(facts.MEASUREMENT)) and not check.passed:
+        messages.append(f"the error of {check.error:.2g} is above the tolerance")
     for message in messages:
         warnings.warn(message, AmpcWarning, stacklevel=3)
     return result

@@ -1,30 +1,31 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ampc.cli import common
+from ampc.cli.flags import given, with_flags
+from ampc.support.options.commands import CHECK
 
 
+@with_flags(CHECK)
 def command(
     reference: Annotated[Path, typer.Argument(help="The model that is known to be right.")],
     candidate: Annotated[Path, typer.Argument(help="The model to judge, whoever converted it.")],
-    data: common.Data = None,
-    tolerance: common.Tolerance = None,
-    device: common.Device = "auto",
     target: Annotated[
         str | None, typer.Option(help="Whose kernels to judge by (the candidate's own, or cuda).")
     ] = None,
     as_json: common.AsJson = False,
+    **options: Any,
 ) -> None:
     """Compare any two models under true rounding."""
     from ampc.api.check import check
     from ampc.report.terminal import say, show_table
     from ampc.report.text import check_lines
 
-    found = check(reference, candidate, data or None, tolerance, device=device, target=target)
+    found = check(reference, candidate, target=target, **given(options, CHECK))
     if as_json:
         common.print_json(found.to_dict())
     else:

@@ -8,6 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from ampc.cli import common
+from ampc.cli.flags import with_flags
+from ampc.support.options.commands import DECORATE, MINIMIZE, OP_LISTS
 
 
 def _panel(panel: str) -> Any:
@@ -19,12 +21,12 @@ def _panel(panel: str) -> Any:
     return option
 
 
-_model, _optimizer = _panel("Loss and parameters"), _panel("Optimizer")
-_precision, _scaling = _panel("Precision"), _panel("Loss scaling")
+_optimizer, _precision = _panel("Optimizer"), _panel("Precision")
 Number = float | None
 Words = list[str] | None
 
 
+@with_flags(MINIMIZE, DECORATE, OP_LISTS)
 def command(
     model: common.Model,
     output: Annotated[
@@ -33,19 +35,6 @@ def command(
     config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Settings in TOML. Flags replace them.")
     ] = None,
-    loss: Annotated[
-        str | None,
-        _model("A tensor, or cross_entropy:, mse:, l1: or bce_with_logits: and an output.", "LOSS"),
-    ] = None,
-    ignore_index: Annotated[int | None, _model("A label that does not count (-100).", "N")] = None,
-    label_smoothing: Annotated[Number, _model("For cross-entropy (0).", "X")] = None,
-    weights: Annotated[
-        Path | None, _model("Starting values: .npz, .safetensors or an ORT checkpoint.", "FILE")
-    ] = None,
-    train: Annotated[Words, _model("Train only these weights.", "GLOB")] = None,
-    freeze: Annotated[Words, _model("Do not train these weights.", "GLOB")] = None,
-    grad: Annotated[Words, _model("A gradient that the model computes.", "P=TENSOR")] = None,
-    state: Annotated[Words, _model("An input that the model updates.", "IN=OUT")] = None,
     optimizer: Annotated[
         str | None, _optimizer("sgd, momentum, adam or adamw (adamw).", "NAME")
     ] = None,
@@ -69,41 +58,14 @@ def command(
     dtype: Annotated[str | None, _precision("float16 or bfloat16 (float16).", "TYPE")] = None,
     level: Annotated[str | None, _precision("O0, OD, O1 or O2 (O1).", "NAME")] = None,
     target: Annotated[str | None, _precision("cuda, webgpu or onnx (cuda).", "NAME")] = None,
-    placement: common.Placement = None,
-    low: common.LowOps = None,
-    fp32: common.Fp32Ops = None,
-    gray: common.GrayOps = None,
-    fp32_nodes: common.Fp32Nodes = None,
-    fp32_tensors: common.Fp32Tensors = None,
-    only: common.Only = None,
-    master_weight: Annotated[bool | None, _precision("At O2, keep fp32 weights too (on).")] = None,
-    master_grad: Annotated[bool | None, _precision("Sum gradients in fp32 (off).")] = None,
-    dynamic_loss_scaling: Annotated[bool | None, _scaling("Adapt the scale (on in fp16).")] = None,
-    init_loss_scaling: Annotated[Number, _scaling("The first scale (65536 in fp16).", "X")] = None,
-    incr_every_n_steps: Annotated[
-        int | None, _scaling("Good steps to grow it (2000).", "N")
-    ] = None,
-    decr_every_n_nan_or_inf: Annotated[
-        int | None, _scaling("Overflows to shrink it (1).", "N")
-    ] = None,
-    incr_ratio: Annotated[Number, _scaling("The factor it grows by (2).", "X")] = None,
-    decr_ratio: Annotated[Number, _scaling("The factor it shrinks by (0.5).", "X")] = None,
-    data: common.Data = None,
-    probe: Annotated[
-        bool | None,
-        typer.Option(help="Without --data, run on synthetic inputs (on).", show_default=False),
-    ] = None,
-    headroom: common.Headroom = None,
-    device: Annotated[
-        str | None, typer.Option(help="Where ranges are measured: auto, cuda, webgpu or cpu.")
-    ] = None,
     plugin: common.Plugins = None,
     report: common.HtmlReport = None,
     print_pipeline: common.PrintPipeline = False,
     as_json: common.AsJson = False,
+    **options: Any,
 ) -> None:
     """Compile a model into a training step: forward, backward, loss scaling and update."""
-    flags = dict(locals())
+    flags = locals() | options
     from ampc.cli.compile_job import run
 
     run(flags)

@@ -4,28 +4,20 @@ from __future__ import annotations
 
 import shlex
 import tomllib
-from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ampc.cli import common
+from ampc.cli.flags import given
 from ampc.precision.op_lists import OpLists
 from ampc.support.config import as_names, as_table, check_format, check_keys, read_toml
 from ampc.support.errors import AmpcError
+from ampc.support.options.commands import DECORATE, MINIMIZE, OP_LISTS
 from ampc.training.optim.optimizer_table import from_table
 
 FORMAT = 1
 
-_DECORATE = (
-    "level", "dtype", "target", "placement", "master_weight", "master_grad",
-    "use_dynamic_loss_scaling", "init_loss_scaling", "incr_every_n_steps",
-    "decr_every_n_nan_or_inf", "incr_ratio", "decr_ratio",
-)  # fmt: skip
-_MINIMIZE = (
-    "loss", "weights", "train", "freeze", "grad", "state", "ignore_index", "label_smoothing",
-    "data", "probe", "headroom", "device",
-)  # fmt: skip
+_DECORATE = ("level", "dtype", "target", *DECORATE)
 _OPTIMIZER_FLAGS = (
     "optimizer", "lr", "momentum", "nesterov", "beta1", "beta2", "epsilon", "weight_decay",
     "l1_decay", "rescale_grad", "clip_global_norm", "clip_norm", "clip_value", "multi_tensor",
@@ -36,62 +28,47 @@ _KEYS = {
     "lr": "learning_rate",
     "nesterov": "use_nesterov",
     "multi_tensor": "use_multi_tensor",
-    "dynamic_loss_scaling": "use_dynamic_loss_scaling",
 }
 """The flags whose settings have longer names."""
-_OP_LISTS = [item.name for item in fields(OpLists)]
 
 
 def read_settings(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The keywords for ``decorate``, and those for ``minimize``."""
     table = {} if flags["config"] is None else _read_config(flags["config"])
-    given = {flag: value for flag, value in flags.items() if value is not None and value != []}
-    for flag in ("grad", "state"):
-        if flag in given:
-            given[flag] = _pairs(given[flag], flag)
-    settings = table | {_KEYS.get(flag, flag): value for flag, value in given.items()}
+    own = {flag: value for flag, value in flags.items() if value not in (None, [])}
+    settings = table | own | given(flags, MINIMIZE)
 
     optimizer = table.get("optimizer", {})
     optimizer = {"kind": optimizer} if isinstance(optimizer, str) else optimizer
     optimizer = as_table(optimizer, "optimizer")
-    changes = _optimizer_settings({flag: given[flag] for flag in _OPTIMIZER_FLAGS if flag in given})
-    if isinstance(schedule := optimizer.get("learning_rate"), dict) and "lr" in given:
-        changes["learning_rate"] = schedule | {"learning_rate": given["lr"]}
-    if "group" in given:
-        changes["parameters"] = [_group(text) for text in given["group"]]
+    changes = _optimizer_settings({flag: own[flag] for flag in _OPTIMIZER_FLAGS if flag in own})
+    if isinstance(schedule := optimizer.get("learning_rate"), dict) and "lr" in own:
+        changes["learning_rate"] = schedule | {"learning_rate": own["lr"]}
+    if "group" in own:
+        changes["parameters"] = [_group(text) for text in own["group"]]
 
     lists = as_table(table.get("op_lists", {}), "op_lists")
-    check_keys(lists, _OP_LISTS, "op_lists")
-    lists |= common.op_lists(**{name: flags[name] for name in _OP_LISTS}).as_options()
+    check_keys(lists, OP_LISTS, "op_lists")
+    lists |= given(flags, OP_LISTS)
     return (
         {"optimizer": from_table(optimizer | changes), "op_lists": OpLists(**lists)}
         | {key: settings[key] for key in _DECORATE if key in settings},
-        {key: settings[key] for key in _MINIMIZE if key in settings},
+        {key: settings[key] for key in MINIMIZE if key in settings},
     )
 
 
 def _read_config(path: Path) -> dict[str, Any]:
     table, where = read_toml(path, "config"), f"config {path}"
     check_format(table, FORMAT, where)
-    check_keys(table, ("format", "optimizer", "op_lists", *_DECORATE, *_MINIMIZE), where)
-    if "data" in table:
-        table["data"] = [path.parent / name for name in as_names(table["data"], f"{where}: data")]
-    if "weights" in table:
-        if not isinstance(table["weights"], str):
-            raise AmpcError(f"{where}: weights must be a file's name, not {table['weights']!r}")
-        table["weights"] = path.parent / table["weights"]
+    check_keys(table, ("format", "optimizer", "op_lists", *_DECORATE, *MINIMIZE), where)
+    for key in table.keys() & MINIMIZE:
+        if MINIMIZE[key].files == "several":
+            table[key] = [path.parent / name for name in as_names(table[key], f"{where}: {key}")]
+        elif MINIMIZE[key].files == "one":
+            if not isinstance(table[key], str):
+                raise AmpcError(f"{where}: {key} must be a file's name, not {table[key]!r}")
+            table[key] = path.parent / table[key]
     return table
-
-
-def _pairs(words: Sequence[str], flag: str) -> dict[str, str]:
-    pairs: dict[str, str] = {}
-    for word in words:
-        left, _, right = word.partition("=")
-        if not left or not right:
-            raise AmpcError(f"--{flag} takes two names joined by '=', not {word!r}")
-        if pairs.setdefault(left, right) != right:
-            raise AmpcError(f"--{flag} names {left!r} twice")
-    return pairs
 
 
 def _optimizer_settings(flags: Mapping[str, Any]) -> dict[str, Any]:

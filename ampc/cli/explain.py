@@ -1,12 +1,17 @@
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ampc.cli import common
+from ampc.cli.flags import given, with_flags
+from ampc.support.options.commands import CONVERT, OP_LISTS, leaving_out
+
+_OPTIONS = leaving_out(CONVERT, "plan", "low_io")
 
 
+@with_flags(_OPTIONS, OP_LISTS)
 def command(
     model: common.Model,
     node: Annotated[
@@ -14,22 +19,10 @@ def command(
     ] = None,
     dtype: common.OptionalDtype = None,
     level: common.OptionalLevel = None,
-    data: common.Data = None,
-    tolerance: common.Tolerance = None,
-    probe: common.Probe = True,
-    headroom: common.Headroom = None,
     target: common.OptionalTarget = None,
-    keep_opset: common.KeepOpset = False,
-    placement: common.Placement = None,
-    low: common.LowOps = None,
-    fp32: common.Fp32Ops = None,
-    gray: common.GrayOps = None,
-    fp32_nodes: common.Fp32Nodes = None,
-    fp32_tensors: common.Fp32Tensors = None,
-    only: common.Only = None,
     plugins: common.Plugins = None,
-    device: common.Device = "auto",
     as_json: common.AsJson = False,
+    **options: Any,
 ) -> None:
     """Calls per op type and precision, and why nodes are fp32.
 
@@ -37,18 +30,16 @@ def command(
     """
     from ampc.api.convert import conversion_pipeline
     from ampc.api.explain import explain
+    from ampc.precision.op_lists import OpLists
     from ampc.report import text
     from ampc.report.terminal import say, show_warnings
 
-    lists = common.op_lists(
-        low=low, fp32=fp32, gray=gray, fp32_nodes=fp32_nodes, fp32_tensors=fp32_tensors, only=only
-    )
+    lists, chosen = given(options, OP_LISTS), given(options, _OPTIONS)
     pipeline = conversion_pipeline(
-        dtype=dtype, level=level, target=target, op_lists=lists, placement=placement,
-        data=data or None, tolerance=tolerance, probe=probe, headroom=headroom,
-        keep_opset=keep_opset, device=device, plugins=plugins or (),
+        dtype=dtype, level=level, target=target, op_lists=OpLists(**lists), plugins=plugins or (),
+        **chosen,
     )  # fmt: skip
-    replan = bool(dtype or level or target or placement or data or lists.as_options())
+    replan = bool(dtype or level or target or lists or chosen.keys() & {"placement", "data"})
     with common.status_line() as progress:
         report, is_plan = explain(model, pipeline, node or (), replan, progress)
     if as_json:

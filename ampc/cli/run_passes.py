@@ -8,14 +8,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ampc.cli import common
+from ampc.cli.flags import with_flags
 from ampc.support.errors import AmpcError
+from ampc.support.options.commands import CONVERT
+from ampc.support.options.model import Option
 
 if TYPE_CHECKING:
     from ampc.passes.context import Context
     from ampc.passes.manager import Observer
     from ampc.passes.pipeline import Pipeline
+    from ampc.passes.registry import Pass
+
+_OF_CALIBRATE = {name: CONVERT[name] for name in ("data", "device")}
 
 
+@with_flags(_OF_CALIBRATE)
 def command(
     model: Annotated[Path | None, typer.Argument(metavar="MODEL", help="An ONNX model.")] = None,
     output: Annotated[
@@ -30,7 +37,6 @@ def command(
     dtype: common.OptionalDtype = None,
     level: common.OptionalLevel = None,
     target: common.OptionalTarget = None,
-    data: common.Data = None,
     dump_after: Annotated[
         list[str] | None,
         typer.Option(metavar="PASS", help="Print the model after a pass, or 'all'."),
@@ -42,8 +48,8 @@ def command(
     plugins: common.Plugins = None,
     save_plan: Annotated[Path | None, typer.Option(help="Also write the plan, as JSON.")] = None,
     report: common.HtmlReport = None,
-    device: common.Device = "auto",
     as_json: common.AsJson = False,
+    **options: Any,
 ) -> None:
     """Run a pipeline of your own."""
     from ampc.api.extend import load_plugins
@@ -56,10 +62,12 @@ def command(
         return
     if model is None or passes is None:
         raise AmpcError("name a MODEL and its --passes; --list shows the passes")
-    pipeline = own_pipeline(passes, device, dtype=dtype, level=level, target=target)
+    pipeline = own_pipeline(
+        passes, options["device"] or "auto", dtype=dtype, level=level, target=target
+    )
     for setting in settings or ():
         pipeline = with_option(pipeline, *_parse_setting(setting))
-    if data:
+    if data := options["data"]:
         pipeline = with_option(pipeline, "calibrate", "data", data)
     watched = [name.strip() for word in dump_after or ["all"] * diff for name in word.split(",")]
     run_and_save(
@@ -83,18 +91,23 @@ def _list_passes(as_json: bool) -> None:
 
     found = [find_pass(name) for name in pass_names()]
     if as_json:
-        rows = [
-            {"name": p.name, "summary": p.summary, "requires": p.requires, "options": [*p.options]}
-            for p in found
-        ]
-        common.print_json({"passes": rows})
+        common.print_json({"passes": list(map(_described, found))})
     else:
         table = [(p.name, p.summary, ", ".join(map(_option, p.options.items()))) for p in found]
         show_table(("pass", "what it does", "options"), table)
 
 
-def _option(pair: tuple[str, Any]) -> str:
-    name, default = pair
+def _described(found: Pass) -> dict[str, Any]:
+    facts = {
+        relation: [fact.name for fact in getattr(found, relation)]
+        for relation in ("needs", "uses", "provides", "preserves")
+    }
+    head = {"name": found.name, "summary": found.summary, "requires": found.requires}
+    return {**head, "options": [*found.options], **facts}
+
+
+def _option(pair: tuple[str, Option]) -> str:
+    name, default = pair[0], pair[1].default
     is_plain = isinstance(default, bool | int | float | str)
     return f"{name}={json.dumps(default)}" if is_plain else name
 
@@ -117,7 +130,11 @@ def _running(watched: list[str], pipeline: Pipeline) -> set[str]:
 
     running = [call.name for call in pipeline.calls]
     for name in running:
-        running += [required for required in find_pass(name).requires if required not in running]
+        found = find_pass(name)
+        implied = [*found.requires, *(member.name for member in found.members)]
+        implied += [fact.provider for fact in found.uses if fact.provider]
+        implied += ["finish-step"] * (name == "update")
+        running += [other for other in implied if other not in running]
     names = {find_pass(name).name for name in watched if name != "all"}
     for name in names.difference(running):
         raise AmpcError(f"--dump-after names the pass {name!r}, which the pipeline does not run")

@@ -1,31 +1,32 @@
 from __future__ import annotations
 
-from ampc.graph.tensors import LOW_TYPES
+from dataclasses import replace
+
+from ampc.passes import facts
 from ampc.passes.context import Context
+from ampc.passes.expiry import pin
 from ampc.passes.registry import register
-from ampc.precision.plan import Classification
 from ampc.precision.plan_file import PlanFile
-from ampc.precision.sites import find_sites
 from ampc.support.errors import AmpcError
-from ampc.support.files import PathLike
-from ampc.targets import find_target
+from ampc.support.options.precision import ApplyPlan
 
 
-@register("apply-plan", analysis=True, paths=("plan",))
-def run(context: Context, *, plan: PathLike | None = None) -> None:
+@register(
+    "apply-plan",
+    ApplyPlan,
+    provides=(facts.CLASSIFICATION, facts.PLAN, facts.PINNED_PLAN),
+    analysis=True,
+)
+def run(context: Context, options: ApplyPlan) -> bool:
     """Take every node's precision from a saved plan, in place of classify and place."""
-    if plan is None:
+    if options.plan is None:
         raise AmpcError("pass 'apply-plan' needs its option 'plan', the file to apply")
-    saved, settings = PlanFile.read(plan), context.settings
-    context.protect(plan)
+    saved, settings = PlanFile.read(options.plan), context.settings
+    context.protect(options.plan)
     for name in ("dtype", "level"):
         own, asked = getattr(saved.settings, name), getattr(settings, name)
         if own != asked:
-            raise AmpcError(f"plan {plan} is for the {name} {own}, not {asked}")
-    target = find_target(settings.target)
-    site_graph = find_sites(context.model, LOW_TYPES[settings.dtype], target, saved.low_io)
-    fitted = saved.fitted(site_graph)
-    ties = [sites for sites, _ in site_graph.sequence_ties()]
-    context.put(Classification(site_graph, list(fitted.decisions), ties))
-    context.put(fitted)
-    context.done |= {"classify", "place"}
+            raise AmpcError(f"plan {options.plan} is for the {name} {own}, not {asked}")
+    saved = replace(saved, settings=settings)  # it may be applied for another target
+    pin(context, saved, saved.fitted(context.model))
+    return False

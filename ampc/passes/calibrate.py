@@ -1,58 +1,83 @@
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from ampc.graph import marks
 from ampc.graph.edit import copy_model, keep_outputs
 from ampc.graph.query import reads, results
+from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.registry import register
-from ampc.precision.ranges import DEFAULT_HEADROOM, Ranges
-from ampc.support.errors import require_number
+from ampc.precision.ranges import Ranges
+from ampc.support.errors import AmpcError
+from ampc.support.options.precision import Calibrate
+
+if TYPE_CHECKING:
+    from ampc.runtime.calibration import Baseline
 
 
-@register("calibrate", analysis=True, paths=("data",))
-def run(
-    context: Context,
-    *,
-    data: Any = None,
-    probe: bool = True,
-    headroom: float | None = DEFAULT_HEADROOM,
-    device: str = "auto",
-) -> None:
+@register(
+    "calibrate",
+    Calibrate,
+    provides=(facts.CALIBRATION, facts.BASELINE, facts.RANGES),
+    analysis=True,
+)
+def run(context: Context, options: Calibrate) -> bool:
     """Run the model on data, or on synthetic inputs, and record the range of every float tensor."""
-    headroom = DEFAULT_HEADROOM if headroom is None else headroom
-    require_number("headroom", headroom, lambda factor: factor >= 1, "a factor of at least 1")
-    is_step = any(marks.role(node) != marks.Role.FORWARD for node in context.model.graph)
-    if data is None and not probe:
-        return
+    if options.data is None and not options.probe:
+        return False
+    is_step = _is_step(context)
+    if context.holds(facts.LOWERING) and not is_step:  # it would be its own reference
+        raise AmpcError("the pass 'calibrate' runs the fp32 model, so it must come before 'cast'")
     # Imported here, so that a conversion that runs nothing does not load the runtime.
-    from ampc.data.feeds import data_files, read_batches
-    from ampc.runtime.calibration import CannotRun, record_baseline
-    from ampc.runtime.devices import resolve_device
+    from ampc.runtime.calibration import CannotRun
 
-    resolved = resolve_device(device, context.settings.target, context.settings.dtype)
-    model = _forward_part(context.model) if is_step else copy_model(context.model)
-    if not model.graph.outputs:
-        return
-    batches = None
-    if data is not None:
-        context.protect(*data_files(data))
-        note = None if is_step else context.note  # a step's data also holds labels
-        batches = read_batches(data, list(model.graph.inputs), note)
     try:
-        baseline = record_baseline(model, batches, resolved, context.progress, not is_step)
+        baseline = record(context, options, with_outputs=not is_step)
     except CannotRun as error:
         outcome = "ranges were not measured" if is_step else "the result is unchecked"
         context.warn(f"only the safety rules were applied, and {outcome}: {error}")
-        return
-    context.put(Ranges(baseline.peaks, baseline.batches_seen, baseline.synthetic, headroom))
+        return False
+    if baseline is None:
+        return False
+    ranges = Ranges(baseline.peaks, baseline.batches_seen, baseline.synthetic, options.headroom)
+    context.put(facts.CALIBRATION, options)
+    context.put(facts.RANGES, ranges)
     if not is_step:
-        context.put(baseline)
+        context.put(facts.BASELINE, baseline)
     if len(baseline) not in (0, baseline.batches_seen):
         context.note(f"errors were measured on the first {len(baseline)} batches")
+    return False
+
+
+def record(context: Context, options: Calibrate, with_outputs: bool) -> Baseline | None:
+    """Run the model as it now is, or a step's forward part. None if it computes nothing."""
+    from ampc.data.feeds import data_files, read_batches
+    from ampc.runtime.calibration import record_baseline
+    from ampc.runtime.devices import resolve_device
+
+    is_step = _is_step(context)
+    device = resolve_device(options.device, context.settings.target, context.settings.dtype)
+    model = _forward_part(context.model) if is_step else copy_model(context.model)
+    if not model.graph.outputs:
+        return None
+    batches = None
+    if options.data is not None:
+        context.protect(*data_files(options.data))
+        note = None if is_step else context.note  # a step's data also holds labels
+        batches = read_batches(options.data, list(model.graph.inputs), note)
+    return record_baseline(model, batches, device, context.progress, with_outputs)
+
+
+def baseline_of(context: Context) -> Baseline | None:
+    """The outputs to compare with. A step has none: it no longer computes what its model did."""
+    return None if context.holds(facts.IMPORTED) else context.find(facts.BASELINE)
+
+
+def _is_step(context: Context) -> bool:
+    return any(marks.role(node) != marks.Role.FORWARD for node in context.model.graph)
 
 
 def _forward_part(step: ir.Model) -> ir.Model:

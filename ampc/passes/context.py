@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx_ir as ir
 
 from ampc.graph.io.load import SOURCES
+from ampc.passes.facts import Fact, Value
 from ampc.support.files import PathLike
 from ampc.support.settings import Settings
-
-Fact = TypeVar("Fact")
 
 
 @dataclass
@@ -25,11 +24,15 @@ class Context:
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     timings: list[tuple[str, float]] = field(default_factory=list)
-    done: set[str] = field(default_factory=set)
-    """The passes whose results still hold."""
+    """For reports only."""
+    facts: dict[Fact[Any], Any] = field(default_factory=dict)
+    """All that is true of the model as it now is."""
+    expired: dict[Fact[Any], str] = field(default_factory=dict)
+    """What was true once, and the pass that ended that."""
     options: dict[str, Mapping[str, Any]] = field(default_factory=dict)
     """What each pass was last run with, in case it has to be run again."""
-    _facts: dict[type, Any] = field(default_factory=dict)
+    refiners: dict[Fact[Any], list[str]] = field(default_factory=dict)
+    """The passes that improved a fact. If it is made again, they are run again."""
 
     def warn(self, message: str) -> None:
         if message not in self.warnings:
@@ -43,14 +46,18 @@ class Context:
         """Record files that were read, so that no output replaces them."""
         self.model.meta[SOURCES] = (*self.model.meta.get(SOURCES, ()), *paths)
 
-    def put(self, fact: object) -> None:
-        """Leave a result for later passes, which ask for it by its class."""
-        self._facts[type(fact)] = fact
+    def put(self, fact: Fact[Value], value: Value) -> None:
+        """Leave one of the facts that the pass ``provides``."""
+        self.facts[fact] = value
+        self.expired.pop(fact, None)
 
-    def find(self, kind: type[Fact]) -> Fact | None:
-        return self._facts.get(kind)
+    def holds(self, fact: Fact[Any]) -> bool:
+        return fact in self.facts
 
-    def get(self, kind: type[Fact]) -> Fact:
-        """A result that one of the pass's ``requires`` leaves."""
-        fact: Fact = self._facts[kind]
-        return fact
+    def find(self, fact: Fact[Value]) -> Value | None:
+        return self.facts.get(fact)
+
+    def get(self, fact: Fact[Value]) -> Value:
+        """One of the facts that the pass ``needs``."""
+        value: Value = self.facts[fact]
+        return value

@@ -1,61 +1,78 @@
-"""Results of passes that reports read, kept apart so that reading them loads no runtime."""
+"""All that one pass can leave for another, and how long each thing stays true."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
-
-from ampc.runtime.compare import OutputError, over_batches, worst_error
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
+    from ampc.passes.measurement import Measurement
+    from ampc.precision.plan import Classification, Plan
+    from ampc.precision.plan_file import PlanFile
+    from ampc.precision.ranges import Ranges
     from ampc.runtime.calibration import Baseline
+    from ampc.runtime.compare import OutputError
+    from ampc.step.step import Step
+    from ampc.support.options.precision import Calibrate
+    from ampc.training.draft import Draft
+    from ampc.training.importing import Imported
+    from ampc.training.scaling import Scaler
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, eq=False)
+class Fact(Generic[Value]):
+    """The key under which a ``Context`` holds a ``Value``."""
+
+    name: str
+    provider: str | None = None
+    """The pass that is run for it, if another needs it or uses it after it has expired."""
+    lasting: bool = False
+    """It tells what was done, or describes the original model, so no change makes it untrue."""
+    sources: tuple[Fact[Any], ...] = ()
+    """What it is worked out from. It expires when one of these is provided anew."""
 
 
 @dataclass(frozen=True)
-class Original:
-    weight_bytes: int
+class Trial:
+    """What the search measured of the plan that it settled on."""
+
+    errors: list[list[OutputError]]
+    """Per batch."""
+    runs: int
 
 
 @dataclass(frozen=True)
-class Measurement:
-    """A model's error against its reference under true rounding."""
+class Lowering:
+    """The plan that was carried out, and the ranges that were known then."""
 
-    outputs: list[OutputError]
-    tolerance: float
-    batches: int
-    synthetic: bool
-    device: str
-    """``cpu`` means that 16-bit rounding was emulated."""
-    method: str
-    """The same in words, which name a software adapter as such."""
-    runs: int = 1
-    target: str = "cuda"
-    """Whose kernels were run, or emulated."""
-    software_adapter: bool = False
-    """The device is a WebGPU adapter that is no GPU."""
+    plan: Plan
+    ranges: Ranges | None
 
-    @classmethod
-    def of(
-        cls, errors: list[list[OutputError]], baseline: Baseline, tolerance: float, runs: int = 1
-    ) -> Measurement:
-        """From the errors of each of the baseline's batches."""
-        device = baseline.device
-        return cls(
-            over_batches(errors),
-            tolerance,
-            len(baseline),
-            baseline.synthetic,
-            device.name,
-            device.method,
-            runs,
-            device.target.name,
-            device.is_software,
-        )
 
-    @property
-    def error(self) -> float:
-        return worst_error(self.outputs)
+NORMAL_FORM: Fact[bool] = Fact("normal form", "normalize", lasting=True)
+"""Every pass needs it, and keeps it."""
+ORIGINAL_SIZE: Fact[int] = Fact("original size", lasting=True)
 
-    @property
-    def passed(self) -> bool:
-        return self.error <= self.tolerance
+CALIBRATION: Fact[Calibrate] = Fact("calibration inputs", lasting=True)
+BASELINE: Fact[Baseline] = Fact("reference outputs", lasting=True)
+RANGES: Fact[Ranges] = Fact("ranges", "measure-ranges")
+CLASSIFICATION: Fact[Classification] = Fact("classification", "classify", sources=(RANGES,))
+PLAN: Fact[Plan] = Fact("plan", "place", sources=(CLASSIFICATION,))
+PINNED_PLAN: Fact[PlanFile] = Fact("pinned plan")
+"""The plan by name, if a user gave it or a search repaired it. It is never made anew."""
+PLAN_ERRORS: Fact[Trial] = Fact("plan's errors", sources=(PLAN, BASELINE))
+LOWERING: Fact[Lowering] = Fact("lowering", "cast", lasting=True)
+MODEL_ERRORS: Fact[Trial] = Fact("model's errors", sources=(BASELINE,))
+"""The plan's errors, once the plan has become the model. They save ``measure`` a run."""
+MEASUREMENT: Fact[Measurement] = Fact("measurement")
+
+IMPORTED: Fact[Imported] = Fact("imported model", "import-training", lasting=True)
+PARAMETERS: Fact[Draft] = Fact("parameters", "choose-parameters", lasting=True)
+LOSS: Fact[Draft] = Fact("loss", "loss", lasting=True)
+GRADIENTS: Fact[Draft] = Fact("gradients", "backward", lasting=True)
+"""These three are one draft, at the stages that it goes through."""
+SCALER: Fact[Scaler] = Fact("loss scale", "scale-loss", lasting=True)
+UPDATE: Fact[Step] = Fact("update", "update", lasting=True)
+STEP: Fact[Step] = Fact("finished step", "finish-step")

@@ -3,6 +3,7 @@ from __future__ import annotations
 from ampc.graph import marks, ops
 from ampc.graph.edit import prune
 from ampc.graph.opset import opset_of, restamp_opset
+from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.registry import register
 from ampc.precision.op_lists import LOW_OPS
@@ -12,16 +13,17 @@ from ampc.rewrite.legalize import (
     raise_for_bfloat16,
     replace_unsupported,
 )
+from ampc.support.options.rewriting import Legalize
 from ampc.targets import find_target
 
 
-@register("legalize")
-def run(context: Context, *, keep_opset: bool = False) -> bool:
+@register("legalize", Legalize, preserves=(facts.RANGES,))
+def run(context: Context, options: Legalize) -> bool:
     """Move to an opset at which the target has the kernels, and write out the ops it lacks."""
     model, settings = context.model, context.settings
     target, before = find_target(settings.target), opset_of(model)
     is_bfloat16 = settings.dtype == "bfloat16" and settings.level != "O0"
-    if not keep_opset:
+    if not options.keep_opset:
         if lacking_kernels(model, target):
             restamp_opset(model, LAST_WITH_ALL_KERNELS)
         if is_bfloat16 and (stopped := raise_for_bfloat16(model, target, LOW_OPS)):

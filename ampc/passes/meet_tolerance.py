@@ -2,21 +2,25 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import onnx_ir as ir
 
+from ampc.graph import ops
 from ampc.graph.edit import copy_model
+from ampc.passes import facts
+from ampc.passes.calibrate import baseline_of
 from ampc.passes.context import Context
 from ampc.passes.registry import register
 from ampc.precision.blame import blame, suspects
 from ampc.precision.casting import apply_plan
 from ampc.precision.costs import work
-from ampc.precision.op_lists import LOW_OPS
 from ampc.precision.placement import place
-from ampc.precision.plan import Classification, Decision, Plan
+from ampc.precision.plan import Decision, Plan
+from ampc.precision.plan_file import PlanFile
 from ampc.runtime.calibration import Baseline
 from ampc.runtime.compare import OutputError, worst_error
+from ampc.support.options.precision import MeetTolerance
 from ampc.support.settings import tolerance_for
 
 # A plan that uses up its tolerance on these inputs would exceed it on the next. Shares of it:
@@ -27,21 +31,20 @@ _WORK_FOR_A_MARGIN = 0.1  # the share of 16-bit work that a mere margin may cost
 _ROUNDS_ON_FEW_BATCHES = 3
 
 
-@dataclass(frozen=True)
-class Search:
-    errors: list[list[OutputError]]
-    """Of the plan that was settled on, per batch."""
-    runs: int
-
-
-@register("meet-tolerance", requires=("place",), analysis=True)
-def run(context: Context, *, tolerance: float | None = None) -> None:
+@register(
+    "meet-tolerance",
+    MeetTolerance,
+    needs=(facts.CLASSIFICATION, facts.PLAN),
+    provides=(facts.PLAN, facts.PINNED_PLAN, facts.PLAN_ERRORS),
+    analysis=True,
+)
+def run(context: Context, options: MeetTolerance) -> bool:
     """Measure the plan's error, and return to fp32 the nodes to blame while it is too large."""
-    limit = tolerance_for(context.settings.dtype, tolerance)
-    if (baseline := context.find(Baseline)) is None:
-        return
+    limit = tolerance_for(context.settings.dtype, options.tolerance)
+    if (baseline := baseline_of(context)) is None:
+        return False
     searcher = _Searcher(context, baseline, limit)
-    plan = context.get(Plan)
+    plan = given = context.get(facts.PLAN)
     errors = searcher.measure(plan)
     if _WORTH_REDRAWING * limit < _worst(errors) <= limit:
         safer = searcher.with_margin(plan, [_worst_batch(errors)])
@@ -55,8 +58,12 @@ def run(context: Context, *, tolerance: float | None = None) -> None:
         if repaired is None:
             break
         plan, errors = repaired, searcher.measure(repaired)
-    context.put(plan)
-    context.put(Search(errors, searcher.runs))
+    if plan.decisions != given.decisions:
+        title = "the plan that 'meet-tolerance' repaired"
+        context.put(facts.PLAN, plan)
+        context.put(facts.PINNED_PLAN, PlanFile.of(plan, context.settings, title))
+    context.put(facts.PLAN_ERRORS, facts.Trial(errors, searcher.runs))
+    return False
 
 
 def _worst(errors: list[list[OutputError]]) -> float:
@@ -68,7 +75,7 @@ def _worst_batch(errors: list[list[OutputError]]) -> int:
 
 
 def _low_work(plan: Plan) -> float:
-    return sum(work(site.node) for site in plan.site_graph.with_op(*LOW_OPS) if plan.is_low(site))
+    return sum(work(site.node) for site in plan.site_graph.with_op(*ops.HEAVY) if plan.is_low(site))
 
 
 class _Searcher:
@@ -111,7 +118,7 @@ class _Searcher:
         self, plan: Plan, batches: Sequence[int], share: float = _AIM, least_work: float = 0
     ) -> Plan | None:
         """A plan within ``share`` of the limit on ``batches``, with ``least_work`` in 16 bits."""
-        found = self.context.get(Classification)
+        found = self.context.get(facts.CLASSIFICATION)
         units = suspects(found, plan)
         all_kept = plan.keeping({site for unit in units for site in unit}, self.blamed)
         if not units or (floor := self.risk(all_kept, batches, self.limit)) > self.limit:

@@ -45,9 +45,15 @@ def checked_call(name: str, options: Mapping[str, Any]) -> Call:
     found = find_pass(name)
     check_keys(options, found.options, f"pass {found.name!r}")
     for key, item in options.items():
-        if isinstance(found.options[key], bool) and not isinstance(item, bool):
+        if isinstance(found.options[key].default, bool) and not isinstance(item, bool):
             raise AmpcError(f"pass {found.name!r}: {key} must be true or false, not {item!r}")
     return Call(found.name, options)
+
+
+def call_with(name: str, values: Mapping[str, Any]) -> Call:
+    """A call that is given those of a command's ``values`` that are options of the pass."""
+    options = find_pass(name).options
+    return Call(name, {key: item for key, item in values.items() if key in options})
 
 
 def parse_calls(items: Iterable[Any], where: str = "the pipeline") -> list[Call]:
@@ -90,7 +96,7 @@ def read_pipeline(
 
 
 def _with_paths(name: str, options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    paths = find_pass(name).paths
+    paths = [key for key, found in find_pass(name).options.items() if found.files]
     return {key: _located(item, folder) if key in paths else item for key, item in options.items()}
 
 

@@ -1,14 +1,15 @@
 from __future__ import annotations
 
+from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.registry import register
 from ampc.precision.placement import place
-from ampc.precision.plan import Classification
-from ampc.support.settings import PLACEMENTS, choose
+from ampc.support.options.precision import Place
 
 
-@register("place", requires=("classify",), analysis=True)
-def run(context: Context, *, placement: str | None = "optimal") -> None:
+@register("place", Place, needs=(facts.CLASSIFICATION,), provides=(facts.PLAN,), analysis=True)
+def run(context: Context, options: Place) -> bool:
     """Decide the remaining nodes, which completes the plan."""
-    chosen = choose("placement", placement or "optimal", PLACEMENTS)
-    context.put(place(context.get(Classification), chosen, context.settings.level))
+    found = context.get(facts.CLASSIFICATION)
+    context.put(facts.PLAN, place(found, options.placement, context.settings.level))
+    return False

@@ -2,13 +2,15 @@ from __future__ import annotations
 
 from ampc.graph.edit import prune
 from ampc.graph.tensors import LOW_TYPES
+from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.registry import register
 from ampc.rewrite.masks import select_masks
+from ampc.support.options.rewriting import SelectMasks
 
 
-@register("select-masks")
-def run(context: Context) -> bool:
+@register("select-masks", SelectMasks, preserves=(facts.RANGES,))
+def run(context: Context, options: SelectMasks) -> bool:
     """Turn attention masks of 0 and a huge negative number into selections that 16 bits hold."""
     changed = select_masks(context.model, LOW_TYPES[context.settings.dtype]) > 0
     if changed:

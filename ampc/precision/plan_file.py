@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import onnx_ir as ir
+
 from ampc.graph.query import describe, name_of
-from ampc.graph.tensors import dtype_name, finite_bounds, is_constant, largest
+from ampc.graph.tensors import LOW_TYPES, dtype_name, finite_bounds, is_constant, largest
 from ampc.precision.plan import Decision, Plan
-from ampc.precision.sites import SiteGraph
+from ampc.precision.sites import SiteGraph, find_sites
 from ampc.support.config import as_names, as_table, check_format, check_keys, read_json
 from ampc.support.errors import AmpcError, did_you_mean
 from ampc.support.files import PathLike
 from ampc.support.settings import Settings, choose_dtype
+from ampc.targets import find_target
 
 FORMAT = 1
 _KEYS = ("format", "dtype", "level", "target", "low_io", "keep_opset", "nodes")
@@ -40,7 +43,10 @@ def plan_text(plan: Plan, level: str, keep_opset: bool = False) -> str:
 
 @dataclass(frozen=True)
 class PlanFile:
-    where: str
+    """A plan that names its sites, so that it outlives the graph that it was made for."""
+
+    title: str
+    """What errors call it."""
     settings: Settings
     low_io: tuple[str, ...]
     keep_opset: bool
@@ -68,11 +74,38 @@ class PlanFile:
         low_io = as_names(table.get("low_io"), f"{where}: low_io")
         return cls(where, settings, low_io, keep_opset, entries)
 
-    def fitted(self, site_graph: SiteGraph) -> Plan:
+    @classmethod
+    def of(cls, plan: Plan, settings: Settings, title: str) -> PlanFile:
+        sites = zip(plan.site_graph.sites, plan.decisions, strict=True)
+        entries = {site.key: (site.op, decision) for site, decision in sites}
+        return cls(title, settings, tuple(plan.site_graph.low_io), False, entries)
+
+    def fitted(self, model: ir.Model) -> Plan:
         """The plan for this model, or an error that says where it does not fit."""
+        return self._fitted(self._sites(model))
+
+    def carried_over(self, model: ir.Model) -> Plan:
+        """Likewise, for the same model after a change, in which 16-bit nodes may have gone.
+
+        An fp32 node may not: it could have been merged into one that the plan lowers.
+        """
+        site_graph = self._sites(model)
+        keys = {site.key for site in site_graph.sites}
+        entries = {
+            key: (op, decision)
+            for key, (op, decision) in self.entries.items()
+            if key in keys or not (decision.low or decision.cause == "cast")
+        }
+        return replace(self, entries=entries)._fitted(site_graph)
+
+    def _sites(self, model: ir.Model) -> SiteGraph:
+        dtype, target = LOW_TYPES[self.settings.dtype], find_target(self.settings.target)
+        return find_sites(model, dtype, target, self.low_io)
+
+    def _fitted(self, site_graph: SiteGraph) -> Plan:
         if faults := list(self._misfits(site_graph)):
             more = f"; and {len(faults) - _SHOWN} more" if len(faults) > _SHOWN else ""
-            raise AmpcError(f"{self.where} does not fit: {'; '.join(faults[:_SHOWN])}{more}")
+            raise AmpcError(f"{self.title} does not fit: {'; '.join(faults[:_SHOWN])}{more}")
         return Plan(site_graph, [self.entries[site.key][1] for site in site_graph.sites], "file")
 
     def _misfits(self, site_graph: SiteGraph) -> Iterator[str]:

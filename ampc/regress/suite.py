@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from ampc.api.convert import conversion_pipeline
-from ampc.api.decorate import Amp, decorate
+from ampc.api.decorate import decorate
 from ampc.api.extend import load_plugins
 from ampc.api.pipelines import own_pipeline, with_option
 from ampc.passes.pipeline import Pipeline
@@ -18,24 +17,21 @@ from ampc.precision.op_lists import OpLists
 from ampc.support.config import as_names, as_table, check_format, check_keys, read_toml
 from ampc.support.errors import AmpcError, AmpcWarning, require_count, require_number
 from ampc.support.files import PathLike
+from ampc.support.options.commands import CONVERT, DECORATE, MINIMIZE
 from ampc.support.settings import choose_device
-from ampc.training.optim.optimizers import require_flag
 
 FORMAT = 1
 
-
-def _keywords(function: Callable[..., Any], *but: str) -> set[str]:
-    return set(inspect.signature(function).parameters) - set(but)
-
-
-_CONVERT = _keywords(conversion_pipeline, "plugins")
-_DECORATE, _MINIMIZE = _keywords(decorate), _keywords(Amp.pipeline, "self", "data")
+_SETTINGS = {"dtype", "level", "target"}
+_CONVERT = {*_SETTINGS, "op_lists", *CONVERT}
+_DECORATE, _MINIMIZE = {*_SETTINGS, "op_lists", "optimizer", *DECORATE}, MINIMIZE.keys() - {"data"}
 _ENTRY = {"name", "model", "data", "slack", "device"}
 _CONVERSION_KEYS = _ENTRY | _CONVERT | {"pipeline"}
 _STEP_KEYS = _ENTRY | _DECORATE | _MINIMIZE | {"calibration_data", "steps", "batch_size", "seed"}
-_PIPELINE_KEYS = _ENTRY | {"pipeline", "dtype", "level", "target"}
+_PIPELINE_KEYS = _ENTRY | _SETTINGS | {"pipeline"}
 _KEYS = sorted(_CONVERSION_KEYS | _STEP_KEYS)
-_ONE_FILE, _SEVERAL_FILES = ("model", "weights", "plan", "pipeline"), ("data", "calibration_data")
+_FILES = {name: option.files for name, option in (CONVERT | MINIMIZE).items() if option.files}
+_FILES |= {"model": "one", "pipeline": "one", "calibration_data": "several"}
 _MERGED = ("op_lists", "slack")
 
 
@@ -123,8 +119,6 @@ def _entry(
         raise AmpcError("it needs the key 'model', an ONNX file")
     files = _locate(table, folder)
     device = table["device"] = device or choose_device(table.get("device", "cpu"))
-    for key in table.keys() & {"probe", "keep_opset"}:
-        require_flag(key, table[key])
     if "op_lists" in table:
         table["op_lists"] = _record(OpLists, table["op_lists"], "op_lists")
     training = None
@@ -134,10 +128,8 @@ def _entry(
         training = Training(**_among(table, {item.name for item in fields(Training)}))
         pipeline = _step_pipeline(table)
     elif "pipeline" in table:
-        pipeline = own_pipeline(
-            table["pipeline"], device, **_among(table, {"dtype", "level", "target"})
-        )
-        if any(call.name == "update" for call in pipeline.calls):
+        pipeline = own_pipeline(table["pipeline"], device, **_among(table, _SETTINGS))
+        if any(call.name in ("update", "finish-step") for call in pipeline.calls):
             raise AmpcError("its pipeline makes a step; give 'loss' in place of 'pipeline'")
         if "data" in table:
             pipeline = with_option(pipeline, "calibrate", "data", table["data"])
@@ -168,10 +160,11 @@ def _with_defaults(own: dict[str, Any], defaults: dict[str, Any]) -> dict[str, A
 def _locate(table: dict[str, Any], folder: Path) -> list[Path]:
     """Make the table's paths relative to ``folder``, and return them all."""
     files = []
-    for key in table.keys() & _ONE_FILE:
-        table[key] = folder / _text(table[key], key)
-        files.append(table[key])
-    for key in table.keys() & _SEVERAL_FILES:
+    for key in table.keys() & _FILES:
+        if _FILES[key] == "one":
+            table[key] = folder / _text(table[key], key)
+            files.append(table[key])
+            continue
         table[key] = [folder / name for name in as_names(table[key], key)]
         files += table[key]
         if not table[key]:  # an empty list takes back a default

@@ -46,7 +46,7 @@ def run_trial(entry: Entry, device: str) -> Trial:
         if entry.training:
             outcomes = _train(Step.load(path), entry.training, device)
     report = result.report
-    faults = [*_conversion_faults(report), *_training_faults(outcomes)]
+    faults = [*_conversion_faults(entry, report), *_training_faults(outcomes)]
     if objection and not _objection(entry.model):
         faults.insert(0, f"ONNX's checker refuses the result: {objection}")
     kind = "step in" if entry.training else "conversion to"
@@ -87,8 +87,10 @@ def _batches(dataset: Dataset, size: int) -> Iterator[Feeds]:
         yield dataset.take(rows[start : start + size])
 
 
-def _conversion_faults(report: Report) -> Iterator[str]:
-    if report.check is None and "measure" in dict(report.timings):
+def _conversion_faults(entry: Entry, report: Report) -> Iterator[str]:
+    if report.outdated_by:
+        yield f"its error is not known: {report.outdated_by!r} changed the model after 'measure'"
+    elif report.check is None and any(call.name == "measure" for call in entry.pipeline.calls):
         yield "its error could not be measured; to accept that, set probe = false and no data"
     elif report.check is not None and not report.passed:
         worst, limit = max(report.check.outputs, key=lambda o: o.error), report.check.tolerance

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,28 +15,39 @@ from ampc.graph import marks
 from ampc.graph.io.load import SOURCES
 from ampc.graph.query import is_float_cast, name_of, nodes, operand, results
 from ampc.graph.tensors import LOW_TYPES, largest
-from ampc.passes.context import Context
-from ampc.passes.facts import Measurement
-from ampc.passes.manager import collector_paused
+from ampc.passes.measurement import Measurement
 from ampc.precision.ranges import Ranges
 from ampc.report.islands import fp32_islands
 from ampc.report.page import number, page, remarks, section, text, tile
 from ampc.report.summary import NodeRow, Report
 from ampc.report.terminal import printable
 from ampc.report.text import size_text
-from ampc.support.errors import AmpcError
 
 _ZOOM = "A point on the edge lies beyond the axis. Drag to zoom; click a point to find its node."
 _MOST_NAMED = 4
-_MOST_TRACED = 1500  # about one to a pixel; each adds nine nodes to both models
 
 
-def conversion_page(context: Context, report: Report) -> str:
-    ranges, is_step = context.find(Ranges), "update" in context.done
-    errors, about_errors = _errors_along_graph(context, is_step)
+@dataclass(frozen=True)
+class ErrorGrowth:
+    """Each traced tensor's error against the original model, on one batch."""
+
+    errors: Mapping[str, float]
+    stride: int
+    """One result in this many was traced."""
+    first_overflow: str | None
+    synthetic: bool
+    method: str
+
+
+def conversion_page(
+    model: ir.Model, report: Report, ranges: Ranges | None, growth: ErrorGrowth | str | None
+) -> str:
+    """``growth`` may be the reason why none was measured. A step has none."""
+    is_step = report.is_step
+    errors = growth.errors if isinstance(growth, ErrorGrowth) else {}
     by_names = {
         (name_of(node), name_of(node.outputs[0]) if node.outputs else ""): node
-        for node in nodes(context.model.graph)
+        for node in nodes(model.graph)
     }
     members = [by_names[row.name, row.result] for row in report.nodes]
     rows = report.nodes
@@ -64,7 +76,7 @@ def conversion_page(context: Context, report: Report) -> str:
         remarks(report.warnings, "warning"),
         remarks(report.notes),
         section("ranges", "Range along the graph", _about_ranges(ranges, report.dtype, is_step)),
-        section("errors", "Growth of error", about_errors),
+        section("errors", "Growth of error", _about_growth(growth)),
         _outputs(report.check) if report.check else "",
         section("islands", "fp32 islands", about_islands),
         section("nodes", "Nodes", "In running order, without constants. Click a heading to sort."),
@@ -72,7 +84,7 @@ def conversion_page(context: Context, report: Report) -> str:
     done = "Training step in" if is_step else "Converted to"
     subtitle = f"{done} {report.dtype} at {report.level}, for the target {report.target}"
     tiles = _tiles(report, len(islands), is_step)
-    return page(_title(context.model), subtitle, tiles, parts, "conversion.js", data)
+    return page(_title(model), subtitle, tiles, parts, "conversion.js", data)
 
 
 def _is_kept(row: NodeRow) -> bool:
@@ -136,40 +148,19 @@ def _about_ranges(ranges: Ranges | None, dtype: str, is_step: bool) -> str:
     )
 
 
-def _errors_along_graph(context: Context, is_step: bool) -> tuple[Mapping[str, float], str]:
-    """Each tensor's error, and a sentence on how it was measured or why it was not."""
-    if is_step:
-        return {}, "Not measured for a training step. 'ampc train --report' shows how it trains."
-    if context.find(Ranges) is None:
-        return {}, "No error was measured: the model was not run."
-    # Imported here, so that a conversion that runs nothing does not load the runtime.
-    from ampc.runtime.calibration import Baseline
-    from ampc.runtime.divergence import trace_divergence
-
-    baseline = context.find(Baseline)
-    if not baseline:
-        return {}, "No error was measured: no outputs of the original model were kept."
-    floats = [name for name in _result_names(context.model) if name in baseline.peaks]
-    stride = math.ceil(len(floats) / _MOST_TRACED)
-    only = {*floats[::stride], *map(name_of, context.model.graph.outputs)} if stride > 1 else None
-    try:
-        with collector_paused():
-            feeds = baseline.batch(0)[0]
-            found = trace_divergence(baseline.model, context.model, feeds, baseline.device, only)
-    except AmpcError as error:
-        return {}, f"The error could not be traced through the graph: {error}"
-    inputs = "synthetic inputs" if baseline.synthetic else "your data"
-    overflow = found.first_overflow
-    which = f"one main-graph result in {stride}" if only else "each main-graph result"
-    first = f" The first of them to overflow is that of {overflow.name!r}." if overflow else ""
-    return found.errors, (
+def _about_growth(growth: ErrorGrowth | str | None) -> str:
+    if growth is None:
+        return "Not measured for a training step. 'ampc train --report' shows how it trains."
+    if isinstance(growth, str):
+        return f"No error was measured: {growth}."
+    inputs = "synthetic inputs" if growth.synthetic else "your data"
+    stride, overflow = growth.stride, growth.first_overflow
+    which = f"one main-graph result in {stride}" if stride > 1 else "each main-graph result"
+    first = f" The first of them to overflow is that of {overflow!r}." if overflow else ""
+    return (
         f"Relative L2 error of a sample of {which} against the original model, on "
-        f"the first batch of {inputs}, {baseline.device.method}.{first}"
+        f"the first batch of {inputs}, {growth.method}.{first}"
     )
-
-
-def _result_names(model: ir.Model) -> list[str]:
-    return [name_of(value) for node in model.graph for value in results(node)]
 
 
 def _outputs(check: Measurement) -> str:
@@ -199,7 +190,9 @@ def _tiles(report: Report, islands: int, is_step: bool) -> Iterator[str]:
         inputs = "Synthetic inputs" if check.synthetic else "Your data"
         yield tile("Checked on", inputs, check.method, "warning" * check.synthetic)
     elif not is_step:
-        yield tile("Error", "Unchecked", "no output was compared", "warning")
+        late = report.outdated_by
+        why = f"{late!r} changed the model after 'measure'" if late else "no output was compared"
+        yield tile("Error", "Unchecked", why, "warning")
     if not is_step:
         before = report.original_weight_bytes
         ratio = f"{report.weight_bytes / before:.2f} of {size_text(before)}" if before else ""

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from ampc.graph.io.save import stored_bytes
+from ampc.graph.ops import HEAVY
 from ampc.graph.query import element_type, is_float_cast, name_of, nodes, op_name
 from ampc.graph.tensors import FLOAT, FLOATS, LOW_TYPES, dtype_name
+from ampc.passes import facts
 from ampc.passes.context import Context
-from ampc.passes.facts import Measurement, Original
+from ampc.passes.measurement import Measurement
 from ampc.precision.costs import work
-from ampc.precision.op_lists import LOW_OPS
 from ampc.precision.plan import Decision, Plan
 from ampc.precision.ranges import Ranges
 from ampc.precision.record import read_record
@@ -58,10 +59,13 @@ class Report:
     notes: list[str]
     timings: list[tuple[str, float]]
     nodes: list[NodeRow] = field(repr=False)
+    is_step: bool = False
+    outdated_by: str | None = None
+    """The pass that changed the model after its error was measured. ``check`` is then None."""
 
     @property
     def error(self) -> float | None:
-        """The worst output's relative error under true rounding. None if nothing was run."""
+        """The worst output's relative error under true rounding. None if it is not known."""
         return self.check.error if self.check else None
 
     @property
@@ -87,6 +91,18 @@ def measurement_table(check: Measurement) -> dict[str, Any]:
     return asdict(check) | derived
 
 
+def plan_of(context: Context) -> Plan | None:
+    """The plan for the model as it is, or else the one that made it so."""
+    lowering = context.find(facts.LOWERING)
+    return context.find(facts.PLAN) or (lowering.plan if lowering else None)
+
+
+def ranges_of(context: Context) -> Ranges | None:
+    """The ranges of the model as it is, or else those that it was lowered by."""
+    lowering = context.find(facts.LOWERING)
+    return context.find(facts.RANGES) or (lowering.ranges if lowering else None)
+
+
 def summarize(context: Context) -> Report:
     model, settings = context.model, context.settings
     members = [node for node in nodes(model.graph) if op_name(node) != "Constant"]
@@ -97,10 +113,10 @@ def summarize(context: Context) -> Report:
     products = [
         (work(node), row.precision in LOW_TYPES)
         for node, row in zip(members, rows, strict=True)
-        if row.op in LOW_OPS
+        if row.op in HEAVY
     ]
     total = sum(amount for amount, _ in products)
-    original, ranges, size = context.find(Original), context.find(Ranges), stored_bytes(model)
+    ranges, size = ranges_of(context), stored_bytes(model)
     kept = [row for row in rows if row.precision == "float32" and row.cause]
     return Report(
         dtype=settings.dtype,
@@ -110,20 +126,22 @@ def summarize(context: Context) -> Report:
         casts=sum(node.op_type == "Cast" and is_float_cast(node) for node in members),
         low_share=sum(amount for amount, low in products if low) / total if total else None,
         weight_bytes=size,
-        original_weight_bytes=original.weight_bytes if original else size,
+        original_weight_bytes=context.facts.get(facts.ORIGINAL_SIZE, size),
         fp32_causes=dict(Counter(row.cause for row in kept).most_common()),
         unknown_ops=dict(Counter(row.op for row in rows if row.cause == "unknown")),
-        check=context.find(Measurement),
+        check=context.find(facts.MEASUREMENT),
         headroom=ranges.headroom if ranges else None,
         warnings=list(context.warnings),
         notes=list(context.notes),
         timings=list(context.timings),
         nodes=rows,
+        is_step=context.holds(facts.UPDATE),
+        outdated_by=context.expired.get(facts.MEASUREMENT),
     )
 
 
 def _rows(context: Context, members: list[ir.Node]) -> list[NodeRow]:
-    plan, record = context.find(Plan), read_record(context.model)
+    plan, record = plan_of(context), read_record(context.model)
     kept = record.kept if record else {}
     unplanned = _UPDATE if record and "ampc.step" in context.model.metadata_props else _UNPLANNED
     planned: dict[ir.Node, Decision] = {}

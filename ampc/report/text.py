@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from ampc.passes.facts import Measurement
+from ampc.passes.measurement import Measurement
 from ampc.report.terminal import say, show_table, show_warnings
 
 if TYPE_CHECKING:
@@ -32,18 +32,19 @@ def check_lines(check: Measurement) -> Iterator[str]:
 
 
 def summary_lines(report: Report) -> Iterator[str]:
-    is_step = any(name == "update" for name, _ in report.timings)
     yield f"precision {report.dtype} at {report.level}, for {report.target}"
     if report.check is not None:
         yield from check_lines(report.check)
         outputs = sorted(report.check.outputs, key=lambda found: -found.error)
         for found in outputs[:_MOST_OUTPUTS] if len(outputs) > 1 or outputs[0].problem else ():
             yield f"            {found.name}: {found.problem or format(found.error, '.2g')}"
-    elif not is_step:
+    elif report.outdated_by:
+        yield f"error     unchecked: {report.outdated_by!r} changed the model after 'measure'"
+    elif not report.is_step:
         yield "error     unchecked: the model was not run"
     if report.headroom is not None:
         yield f"headroom  tensors within a factor of {report.headroom:g} of overflow stay fp32"
-    if not is_step:
+    if not report.is_step:
         before = report.original_weight_bytes
         ratio = f" ({report.weight_bytes / before:.2f} of {size_text(before)})" if before else ""
         yield f"size      {size_text(report.weight_bytes)} of weights{ratio}"

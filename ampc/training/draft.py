@@ -19,6 +19,8 @@ class Draft:
     """The model as it was given, less any backward pass, with every weight stored."""
     parameters: dict[str, Any]
     """Each trained input's fp32 starting value."""
+    changing: tuple[str, ...] = ()
+    """The stored tensors that a step may change: parameters, the model's state and statistics."""
     gradients: dict[str, str] = field(default_factory=dict)
     """By parameter. Empty until there is a backward pass."""
     state: dict[str, str] = field(default_factory=dict)

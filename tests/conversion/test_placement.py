@@ -6,11 +6,11 @@ import random
 import pytest
 
 import ampc
+from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.manager import Call, load_normalized, run_passes
 from ampc.precision.costs import cost_terms
 from ampc.precision.cut import Term, When, cheapest
-from ampc.precision.plan import Classification, Plan
 from ampc.support.settings import Settings
 from models import samples
 from tests.conversion.judging import convert, lowered, with_weights
@@ -64,7 +64,7 @@ def test_a_graph_gets_its_cheapest_plan(seed):
     text = f"g ({shape} x) => ({shape} t9, {shape} t{rng.randrange(9)}) {{ {' '.join(lines)} }}"
     context = Context(load_normalized(parse(text)), Settings(level="O1"))
     run_passes(context, [Call("place")])
-    found, plan = context.get(Classification), context.get(Plan)
+    found, plan = context.get(facts.CLASSIFICATION), context.get(facts.PLAN)
     terms = list(cost_terms(found.site_graph, "O1", range(len(found.site_graph.sites))))
     settled = {index: decision.low for index, decision in enumerate(found.decisions) if decision}
     free = [index for index in range(len(plan.decisions)) if index not in settled]

@@ -36,9 +36,9 @@ def test_every_pass_runs_alone(run, tmp_path, name):
         flags = ["--set", f"apply-plan.plan={tmp_path / 'plan.json'}"]
     outcome = run(name, "--json", *flags, model=model)
     assert outcome.status == 0, outcome.stderr
-    assert outcome.json["timings"][-1]["pass"] == name
+    assert name in [timing["pass"] for timing in outcome.json["timings"]]
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
-    assert (tmp_path / "out.safetensors").exists() == (name == "update")
+    assert (tmp_path / "out.safetensors").exists() == (name in ("update", "finish-step"))
 
 
 def test_what_a_pass_needs_runs_first_and_again_after_a_change():

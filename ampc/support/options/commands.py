@@ -1,0 +1,29 @@
+"""Which options each entry point offers, as keywords, as flags and as keys of files."""
+
+from collections.abc import Mapping
+
+from ampc.support.options import precision, rewriting, training
+from ampc.support.options.model import Option, options_of
+
+
+def leaving_out(options: Mapping[str, Option], *names: str) -> dict[str, Option]:
+    return {name: found for name, found in options.items() if name not in names}
+
+
+OP_LISTS = options_of(precision.Lists)
+"""Each is a flag, but as keywords and keys they are grouped in ``op_lists``."""
+
+_REWRITING = (rewriting.Fuse, rewriting.SelectMasks, rewriting.Legalize)
+_PLANNING = (precision.Classify, precision.Place, precision.ApplyPlan, precision.MeetTolerance)
+_LOSS = (training.ImportTraining, training.ChooseParameters, training.AttachLoss)
+
+CONVERT = leaving_out(options_of(precision.Calibrate, *_REWRITING, *_PLANNING), *OP_LISTS)
+DECORATE = leaving_out(
+    options_of(precision.Place, training.ScaleLoss, training.Update), "optimizer"
+)
+MINIMIZE = leaving_out(
+    options_of(*_LOSS, *_REWRITING, rewriting.Simplify, training.Backward, precision.Calibrate),
+    "keep_opset",  # a step is built at one opset
+    "scaled",  # follows from the loss scale
+)
+CHECK = leaving_out(options_of(precision.Calibrate, precision.Measure), "probe", "headroom")
