@@ -16,7 +16,8 @@ from google.protobuf.message import DecodeError
 
 from ampc.data.arrays import ARCHIVES, NPY, PICKLES, Array, entries, read_arrays
 from ampc.graph.query import element_type, name_of
-from ampc.graph.shapes.dims import dims_of
+from ampc.graph.shapes.declared import declared_dims
+from ampc.graph.shapes.required import check_sizes
 from ampc.graph.tensors import dtype_name
 from ampc.support.errors import AmpcError, did_you_mean, listing, one_line
 from ampc.support.files import existing_file
@@ -54,11 +55,13 @@ def conform(
         raise AmpcError(_missing_message(missing, extra, where))
     if extra and note is not None:
         note(f"ignoring {listing(extra)} in the data: the model has no such input")
-    return {
+    batch = {
         name: _conform_value(feeds[name], value, f"{name!r} in {where}")
         for name, value in known.items()
         if name in feeds and not (feeds[name] is None and value not in required)
     }
+    check_sizes({name: getattr(item, "shape", ()) for name, item in batch.items()}, inputs, where)
+    return batch
 
 
 def read_batches(
@@ -97,7 +100,7 @@ def _owned(item: Any) -> Any:
 
 
 def _expected(value: ir.Value) -> str:
-    dtype, dims = element_type(value), dims_of(value)
+    dtype, dims = element_type(value), declared_dims(value)
     name = "any type" if dtype is None else dtype_name(dtype)
     if dims is None:
         return name
@@ -126,7 +129,7 @@ def _conform_value(item: Any, value: ir.Value, label: str) -> Any:
         return [_as_type(_as_array(element, label), dtype, label) for element in item]
     if not isinstance(kind, ir.TensorType):
         return item
-    array, dims = _as_array(item, label), dims_of(value)
+    array, dims = _as_array(item, label), declared_dims(value)
     if dims in ((), (1,)) and array.shape in ((), (1,)):
         array = array.reshape((1,) * len(dims))
     if dims is not None and (problem := _shape_problem(array.shape, dims)):
@@ -142,7 +145,7 @@ def _shape_problem(shape: Sequence[int], dims: Sequence[Any]) -> str | None:
         hint = " (is the batch axis missing?)" if len(shape) == len(dims) - 1 else ""
         return f"its rank is {len(shape)}, not {len(dims)}{hint}"
     for axis, (size, dim) in enumerate(zip(shape, dims, strict=True)):
-        if isinstance(dim, int) and dim >= 0 and size != dim:  # some exporters write -1 for "any"
+        if isinstance(dim, int) and size != dim:
             return f"axis {axis} has size {size}, not {dim}"
     return None
 

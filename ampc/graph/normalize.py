@@ -1,7 +1,8 @@
 """Brings any valid model into the one form that the other passes expect.
 
 Afterwards nodes are sorted, local functions are inlined, each value has a name of its own in the
-whole model, Constant nodes hold tensors, CastLike is Cast, and values have inferred types.
+whole model, Constant nodes hold tensors, CastLike is Cast, values have inferred types, and
+a pool whose windows ONNX would miscount has no ``ceil_mode``.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from ampc.graph.edit import (
     value_like,
 )
 from ampc.graph.query import (
+    attribute,
     describe,
     element_type,
     graphs,
@@ -33,6 +35,7 @@ from ampc.graph.query import (
 )
 from ampc.graph.query import values as all_values
 from ampc.graph.shapes.inference import infer_model
+from ampc.graph.shapes.windows import POOLS, floor_padding
 from ampc.graph.tensors import SMALL, detached
 from ampc.graph.verify import InvalidGraph, check_limits
 from ampc.support.errors import one_line
@@ -62,15 +65,22 @@ def normalize(model: ir.Model) -> None:
         _sort(model.graph)
     members = nodes(model.graph)
     _make_names_unique(model, members)
-    casts = []
+    casts, pools = [], []
     for node in members:
         if (op := op_name(node)) == "Constant":
             _simplify_constant(node)
         elif op == "CastLike":
             casts.append(node)
+        elif op in POOLS and attribute(node, "ceil_mode"):
+            pools.append(node)
         elif node.domain == "com.microsoft":  # ONNX Runtime's optimizer may omit the import
             model.opset_imports.setdefault(node.domain, 1)
     infer_model(model)
+    for node in pools:
+        if (pads := floor_padding(node)) is not None:
+            set_attribute(node, "ceil_mode", 0)
+            set_attribute(node, "pads", pads)
+            node.attributes.pop("auto_pad", None)
     for node in casts:
         if (dtype := element_type(node.inputs[1])) is not None:
             node.op_type = "Cast"

@@ -14,21 +14,28 @@ import onnx_ir as ir
 
 from ampc.graph.builder import Builder
 from ampc.graph.edit import remove_node, set_attribute, set_element_type, set_inputs
-from ampc.graph.query import attribute, describe, nodes, operand, operands, results
+from ampc.graph.query import attribute, describe, nodes, op_name, operand, operands, results
 from ampc.graph.schemas import onnx_schema, signature
 from ampc.graph.shapes.dims import dims_of, static_dims
-from ampc.graph.shapes.inference import infer_model
+from ampc.graph.shapes.size import at_least
 from ampc.graph.tensors import BOOL, FLOAT, INT64
 from ampc.graph.verify import type_fault
 
 HIGHEST_REACHABLE = 23
 _OLDEST = 7
+_SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 
 Upgrade = Callable[[Builder, ir.Node], None]
 
 
 def opset_of(model: ir.Model) -> int:
     return model.opset_imports[""]
+
+
+def _landing(model: ir.Model, version: int) -> int:
+    """Opset 13 cannot spell every older softmax: its Reshape takes a size of 0 to mean another."""
+    softmaxes = (node for node in nodes(model.graph) if op_name(node) in _SOFTMAXES)
+    return 14 if version == 13 and any(map(_flattens, softmaxes)) else version
 
 
 def obstacle(model: ir.Model, version: int) -> str | None:
@@ -38,6 +45,7 @@ def obstacle(model: ir.Model, version: int) -> str | None:
         return None
     if current < _OLDEST:
         return f"opset {current} is older than {_OLDEST}"
+    version = _landing(model, version)
     for node in nodes(model.graph):
         since, is_stuck = _DEAD_ENDS.get(node.op_type, (0, None))
         if is_stuck and not node.domain and current < since <= version and is_stuck(node):
@@ -46,11 +54,12 @@ def obstacle(model: ir.Model, version: int) -> str | None:
 
 
 def raise_opset(model: ir.Model, version: int) -> None:
-    """Does nothing if the model is there already. Check ``obstacle`` first."""
+    """To ``version``, or to 14 where 13 will not do. Check ``obstacle`` first."""
     current = opset_of(model)
     if current >= version:
         return
     assert version <= HIGHEST_REACHABLE
+    version = _landing(model, version)
     model.opset_imports[""] = version
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     model.ir_version = max(model.ir_version, needed)
@@ -59,8 +68,6 @@ def raise_opset(model: ir.Model, version: int) -> None:
         for since, upgrade in () if node.domain else _UPGRADES.get(node.op_type, ()):
             if current < since <= version:
                 upgrade(Builder.replacing(model, node), node)
-    if current < 22 <= version and any(map(_rounds_windows_up, nodes(model.graph))):
-        infer_model(model)
 
 
 def _rounds_windows_up(node: ir.Node) -> bool:
@@ -154,21 +161,35 @@ def _resize_omissions(_: Builder, node: ir.Node) -> None:
             node.replace_input_with(index, None)
 
 
-def _softmax_axis(b: Builder, node: ir.Node) -> None:
-    """The old op flattened everything from its axis on."""
+def _flattens(node: ir.Node) -> bool:
+    """Before opset 13 a softmax spanned all axes from its own on. Whether those may be several."""
     axis, dims = attribute(node, "axis", 1), dims_of(node.inputs[0])
-    if axis == -1 or (dims is not None and axis == len(dims) - 1):
+    return not (axis == -1 or (dims is not None and axis == len(dims) - 1))
+
+
+def _softmax_axis(b: Builder, node: ir.Node) -> None:
+    axis = attribute(node, "axis", 1)
+    if not _flattens(node):
         set_attribute(node, "axis", axis)
         return
     x = operands(node)[0]
     flat = b.op(node.op_type, b.Flatten(x, axis=axis), axis=-1)
-    b.replace(node.outputs[0], b.Reshape(flat, b.Shape(x)))
+    result = b.Reshape(flat, b.Shape(x), allowzero=1)
+    result.value.shape = node.outputs[0].shape
+    b.replace(node.outputs[0], result)
     remove_node(node)
 
 
-def _split_count(_: Builder, node: ir.Node) -> None:
-    if operand(node, 1) is None:
-        set_attribute(node, "num_outputs", len(node.outputs))
+def _split_count(b: Builder, node: ir.Node) -> None:
+    """With ``num_outputs``, ONNX Runtime refuses to split an axis that is empty."""
+    if operand(node, 1) is not None:
+        return
+    x, axis, count = b.wrap(operands(node)[0]), attribute(node, "axis", 0), len(node.outputs)
+    dims = dims_of(x.value)
+    if dims is not None and at_least(dims[axis], 1):
+        set_attribute(node, "num_outputs", count)
+    else:
+        set_inputs(node, [x.value, (b.Gather(b.Shape(x), [axis] * count) / count).value])
 
 
 def _grid_sample_mode(_: Builder, node: ir.Node) -> None:
@@ -222,7 +243,7 @@ _UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {
     "Split": [(13, _to_inputs("split")), (18, _split_count)],
     "TopK": [(10, _top_k)],
     "Upsample": [(9, _to_inputs("scales", dtype=FLOAT)), (10, _rename("Resize")), *_RESIZE],
-    **{op: [(13, _softmax_axis)] for op in ("Softmax", "LogSoftmax", "Hardmax")},
+    **{op: [(13, _softmax_axis)] for op in _SOFTMAXES},
     **{op: [(13, _to_inputs("axes"))] for op in ("Squeeze", "Unsqueeze")},
     **{f"Reduce{kind}": [(18, _to_inputs("axes"))] for kind in _REDUCTIONS},
 }

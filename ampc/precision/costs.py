@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ampc.graph import ops
 from ampc.graph.query import operand, subgraphs
 from ampc.graph.shapes.dims import dims_of
+from ampc.graph.shapes.size import Size
 from ampc.graph.tensors import is_constant
 from ampc.precision.cut import FIXED, End, Term, When, fixed
 from ampc.precision.sites import Site, SiteGraph
@@ -76,8 +77,15 @@ def elements(value: ir.Value | None) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def _elements(dims: tuple[object, ...]) -> int:
-    factors = [factor for dim in dims for factor in str(dim).split("*")]
-    return math.prod(int(factor) if factor.isdecimal() else _SYMBOL for factor in factors)
+    return math.prod(map(_estimate, dims))
+
+
+def _estimate(dim: object) -> int:
+    """A product keeps its factors. Any other formula counts as one size."""
+    if type(dim) is Size and len(dim.terms) == 1:
+        ((unknowns, coefficient),) = dim.terms.items()
+        return abs(coefficient) * math.prod([_SYMBOL] * len(unknowns))
+    return dim if isinstance(dim, int) and dim >= 0 else _SYMBOL
 
 
 def work(node: ir.Node) -> float:

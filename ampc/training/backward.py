@@ -16,9 +16,11 @@ from ampc.graph.tensors import FLOAT
 from ampc.support.errors import AmpcError, listing
 from ampc.training.draft import Draft
 from ampc.training.scaled_backward import keep_sums_exact, protect_seed, scale_gradients
+from ampc.training.sizes import settle_sizes
 
 
 def add_backward(model: ir.Model, draft: Draft, scaled: bool, warn: Callable[[str], None]) -> None:
+    settle_sizes(model, draft.parameters)
     seed = _add_scale(model, draft) if scaled else None
     found = differentiate(model, draft.loss, list(draft.parameters), seed=seed, warn=warn)
     if not found:

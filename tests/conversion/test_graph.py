@@ -9,6 +9,7 @@ import pytest
 import ampc
 from ampc.graph.query import values
 from ampc.graph.shapes.dims import dims_of
+from ampc.graph.shapes.size import Size
 from ampc.passes.context import Context
 from ampc.passes.manager import Call, load_normalized, run_passes
 from ampc.passes.registry import register
@@ -57,7 +58,7 @@ def test_a_value_that_grows_in_a_loop_gets_no_fixed_size():
     found = named("""g (float[1, 4] x, int64 n) => (float[N, 4] y) {
         y = Loop(n, "", x) <body = b (int64 i, bool go, float[1, 4] v) => (bool on, float[2, 4] w)
         { on = Identity(go) w = Concat<axis = 0>(v, x) }> }""")
-    assert [type(dim) for dim in dims_of(found["v"])] == [str, int]
+    assert [type(dim) for dim in dims_of(found["v"])] == [Size, int]
 
 
 def test_the_verifier_names_the_pass_that_broke_the_graph(monkeypatch):

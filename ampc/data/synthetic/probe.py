@@ -19,7 +19,9 @@ from ampc.data.feeds import Feeds, required_inputs
 from ampc.data.synthetic.sizes import Place, implied_sizes, is_fixed
 from ampc.data.synthetic.uses import Table, Uses, uses_of
 from ampc.graph.query import element_type, name_of, op_name, operand
-from ampc.graph.shapes.dims import Dim, Dims, dims_of
+from ampc.graph.shapes.declared import Declared, declared_dims
+from ampc.graph.shapes.dims import Dim, dims_of
+from ampc.graph.shapes.size import Size, evaluate, parse
 from ampc.graph.tensors import Array
 
 Shape = tuple[int, ...]
@@ -27,7 +29,6 @@ Shape = tuple[int, ...]
 _LARGE = 2**16
 """With more elements than this in a batch, rows are fewer and one batch is enough."""
 _TOO_LARGE = 2**28
-_ANONYMOUS = (None, "", "?", "-1", "None")
 _WORDS = np.array(["a", "the", "model", "1"], object)
 
 
@@ -91,7 +92,7 @@ def _can_be_made(value: ir.Value) -> bool:
 
 
 class _Sizes:
-    """A shape for each input, in which equal symbols are equal sizes."""
+    """A shape for each input, in which sizes that are named alike or proved equal are equal."""
 
     def __init__(
         self, uses: dict[ir.Value, Uses], implied: dict[Place, int], attempt: _Attempt
@@ -106,16 +107,26 @@ class _Sizes:
             for value in sorted(uses, key=lambda value: -len(dims[value]))
             for axis in range(len(dims[value]))
         }
-        self._symbols: dict[str, int] = {}
+        named: dict[str, int] = {}
         for (value, axis), size in [*chosen.items(), *defaults.items()]:
-            dim = dims[value][axis] if value in dims else None
-            if isinstance(dim, str) and dim not in _ANONYMOUS:
-                self._symbols.setdefault(dim, size)
+            if value in dims and isinstance(name := dims[value][axis], str):
+                named.setdefault(name, size)
         if not attempt.empty_caches:  # "past + 1" is often declared where any length is meant
-            self._symbols |= {s: n for s in self._symbols if (n := self._evaluated(s)) is not None}
+            named |= {
+                s: n for s in named if (n := evaluate(parse(s), named)) is not None and n >= 0
+            }
         places = defaults | chosen
+        self._symbols: dict[str, int] = {}
+        proved: dict[Place, Dim] = {}
+        for value, shape in dims.items():
+            for axis, dim in enumerate(shape):
+                if dim is not None:
+                    places[value, axis] = named[dim] if isinstance(dim, str) else dim
+                formula = proved[value, axis] = (dims_of(value) or [None] * len(shape))[axis]
+                if type(formula) is Size:
+                    self._symbols.setdefault(str(formula), places[value, axis])
         self.shapes = {
-            value: tuple(self.size(dim, places[value, axis]) for axis, dim in enumerate(shape))
+            value: tuple(self.size(proved[value, a], places[value, a]) for a in range(len(shape)))
             for value, shape in dims.items()
         }
         self.elements = sum(map(math.prod, self.shapes.values()))
@@ -123,27 +134,18 @@ class _Sizes:
         """The likeliest length of a sequence."""
 
     def size(self, dim: Dim, default: int) -> int:
-        if isinstance(dim, str):
-            return self._symbols.get(dim, default)
-        return dim if dim is not None and dim >= 0 else default
+        found = evaluate(dim, self._symbols)
+        return default if found is None or found < 0 else found
 
     def is_flag(self, value: ir.Value) -> bool:
         return value.dtype == ir.DataType.BOOL and math.prod(self.shapes[value]) == 1
 
-    def _evaluated(self, formula: str) -> int | None:
-        """A sum of products of numbers and other symbols, such as ``past + 2*sequence``."""
-        terms = [[factor.strip() for factor in term.split("*")] for term in formula.split("+")]
-        known = self._symbols | {f: int(f) for term in terms for f in term if f.isdecimal()}
-        if not all(factor in known for term in terms for factor in term):
-            return None
-        return sum(math.prod(known[factor] for factor in term) for term in terms)
 
-
-def _declared_or_guessed_dims(value: ir.Value) -> Dims:
-    if (dims := dims_of(value)) is not None:
+def _declared_or_guessed_dims(value: ir.Value) -> Declared:
+    if (dims := declared_dims(value)) is not None:
         return dims
     for node in value.consumers():
-        weights = dims_of(operand(node, 1)) or (None,)
+        weights = [d if isinstance(d, int) else None for d in dims_of(operand(node, 1)) or (None,)]
         if op_name(node) == "Conv":
             return (None, *weights[1:2], *[None] * (len(weights) - 2))
         if op_name(node) == "MatMul" and node.inputs[0] is value:
@@ -151,7 +153,7 @@ def _declared_or_guessed_dims(value: ir.Value) -> Dims:
     return (None, None)
 
 
-def _default_size(dims: Dims, axis: int, uses: Uses, attempt: _Attempt) -> int:
+def _default_size(dims: Declared, axis: int, uses: Uses, attempt: _Attempt) -> int:
     if axis == 0:
         return attempt.rows
     open_axes = sum(not is_fixed(dim) for dim in dims[1:])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import mmap
 import os
@@ -15,6 +16,7 @@ from google.protobuf.message import DecodeError
 from ampc.graph.io import wire
 from ampc.graph.io.protos import proto_graphs, to_ir
 from ampc.graph.query import graphs
+from ampc.graph.shapes.declared import DECLARED
 from ampc.graph.tensors import SMALL, WeightFile, detached
 from ampc.graph.verify import MAX_NESTING, check_limits
 from ampc.support.errors import AmpcError, one_line
@@ -67,7 +69,8 @@ def _clone(model: ir.Model) -> ir.Model:
         for graph, original in zip(graphs(clone.graph), graphs(model.graph), strict=True):
             for name, value in graph.initializers.items():
                 value.const_value = original.initializers[name].const_value
-    clone.meta.update({k: model.meta[k] for k in (SOURCES, HAD_EXTERNAL_DATA) if k in model.meta})
+    kept = (SOURCES, HAD_EXTERNAL_DATA, DECLARED)
+    clone.meta.update({key: model.meta[key] for key in kept if key in model.meta})
     return clone
 
 
@@ -81,8 +84,8 @@ def _from_file(path: Path) -> ir.Model:
             with path.open("rb") as f, mmap.mmap(f.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 skeleton, extents = wire.without_weights(data)
             proto.ParseFromString(skeleton)
-    except (DecodeError, ValueError, IndexError) as error:
-        raise AmpcError(f"{path} {_diagnose(path, error)}") from None
+    except (DecodeError, ValueError, IndexError):
+        raise AmpcError(f"{path} {_diagnose(path)}") from None
     model = _deserialize(proto, str(path))
     file = WeightFile(path) if extents else None
     for index, (offset, length) in extents.items():
@@ -94,13 +97,18 @@ def _from_file(path: Path) -> ir.Model:
     return _adopt(model, _Weights(path.parent, path.resolve().parent))
 
 
-def _diagnose(path: Path, error: Exception) -> str:
+def _diagnose(path: Path) -> str:
     with path.open("rb") as stream:
         start = stream.read(64)
     if start.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the model itself; run 'git lfs pull'"
-    if "depth" in str(error).lower():
-        return f"nests its graphs deeper than the limit of {MAX_NESTING}"
+    with (
+        contextlib.suppress(ValueError, IndexError),
+        path.open("rb") as stream,
+        mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        if wire.nests_deeper(data, MAX_NESTING):  # protobuf has a limit of its own, a little higher
+            return f"nests its graphs deeper than the limit of {MAX_NESTING}"
     if start.startswith(b"\x08"):  # the IR version, with which every model begins
         return "is truncated or damaged: it is not a whole ONNX model"
     return "is not an ONNX model"

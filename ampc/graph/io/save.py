@@ -15,6 +15,7 @@ from ampc.graph.io import wire
 from ampc.graph.io.load import HAD_EXTERNAL_DATA, SOURCES
 from ampc.graph.io.protos import proto_graphs, restore_maps, sparse_proto
 from ampc.graph.query import graphs, name_of, subgraphs
+from ampc.graph.shapes.declared import as_declared
 from ampc.graph.tensors import SMALL, SparseTensor
 from ampc.support.files import PathLike, writing
 
@@ -66,7 +67,8 @@ def serialize(model: ir.Model, fill: Filler) -> onnx.ModelProto:
             value.const_value = None
         for value, _, _ in itertools.chain(*plain):
             value.type = value.shape = None
-        proto = ir.serde.serialize_model(model)
+        with as_declared(model):
+            proto = ir.serde.serialize_model(model)
     finally:
         for value, tensor in itertools.chain(*stored):
             value.const_value = tensor

@@ -13,6 +13,7 @@ from ampc.graph.io.load import export_graphsurgeon, load_model
 from ampc.graph.io.protos import proto_graphs
 from ampc.graph.io.save import to_proto
 from ampc.graph.query import describe, graphs, name_of, nodes, op_name, values
+from ampc.graph.shapes.declared import forget_proofs
 from ampc.support.errors import AmpcError, listing
 
 _MODEL_FIELDS = (
@@ -39,6 +40,7 @@ def edit_with_graphsurgeon(
     for node in nodes(model.graph):
         if any(item.type == ir.AttributeType.GRAPHS for item in node.attributes.values()):
             raise AmpcError(f"GraphSurgeon cannot hold the list of graphs in the {describe(node)}")
+    forget_proofs(model)
     proto = to_proto(model)
     hidden = _hide_what_it_cannot_hold(proto)
     graph = gs.import_onnx(proto)

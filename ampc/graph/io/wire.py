@@ -18,6 +18,7 @@ GRAPH_VALUE_INFO = onnx.GraphProto.VALUE_INFO_FIELD_NUMBER
 VALUE_NAME = onnx.ValueInfoProto.NAME_FIELD_NUMBER
 TENSOR_RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 
+_ATTRIBUTE_GRAPHS = (onnx.AttributeProto.G_FIELD_NUMBER, onnx.AttributeProto.GRAPHS_FIELD_NUMBER)
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 _WORTH_SKIPPING = 16 * 1024
 
@@ -57,6 +58,21 @@ def without_weights(data: mmap.mmap) -> tuple[bytes, dict[int, Extent]]:
             count += inner == GRAPH_INITIALIZER
         model += field_header(number, len(graph)) + graph
     return bytes(model), extents
+
+
+def nests_deeper(data: mmap.mmap, limit: int) -> bool:
+    """Whether a model has subgraphs more than ``limit`` deep. Raises like ``without_weights``."""
+
+    def inside(extents: list[Extent], *numbers: int) -> list[Extent]:
+        fields = (field for start, end in extents for field in _fields(data, start, end))
+        return [(body, end) for number, _, body, end in fields if number in numbers]
+
+    graphs = inside([(0, len(data))], MODEL_GRAPH)
+    for _ in range(limit + 1):
+        nodes = inside(graphs, onnx.GraphProto.NODE_FIELD_NUMBER)
+        attributes = inside(nodes, onnx.NodeProto.ATTRIBUTE_FIELD_NUMBER)
+        graphs = inside(attributes, *_ATTRIBUTE_GRAPHS)
+    return bool(graphs)
 
 
 def _fields(data: mmap.mmap, position: int, limit: int) -> Iterator[tuple[int, int, int, int]]:

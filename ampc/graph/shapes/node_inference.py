@@ -13,7 +13,8 @@ from ampc.graph.io.protos import holds_map
 from ampc.graph.query import element_type
 from ampc.graph.schemas import onnx_schema, signature_of, tensor_type, type_name
 from ampc.graph.shapes.dims import Dims, dims_of
-from ampc.graph.shapes.symbolic import BROADCASTING, known_ints
+from ampc.graph.shapes.rules import BROADCASTING
+from ampc.graph.shapes.symbolic import known_ints
 from ampc.graph.tensors import FLOAT, INT64, small_constant
 
 Inferred = tuple[Any, Dims | None]
@@ -21,11 +22,6 @@ Inferred = tuple[Any, Dims | None]
 
 _CACHE_LIMIT = 50_000
 _FLOATS_DECIDE_SHAPE = {"Resize", "Upsample", "Range", "OneHot"}
-_SHAPED_LIKE_INPUT = {
-    "BiasGelu", "BiasSoftmax", "FastGelu", "Gelu", "GroupNormalization", "LayerNormalization",
-    "MeanVarianceNormalization", "QuickGelu", "RotaryEmbedding", "SimplifiedLayerNormalization",
-    "SkipLayerNormalization", "SkipSimplifiedLayerNormalization",
-}  # fmt: skip
 
 _cache: dict[Hashable, tuple[list[Inferred], str | None]] = {}
 
@@ -83,17 +79,17 @@ def _infer(
                 break
             except Exception as error:
                 complaint = complaint or str(error)
+    sizes = {str(dim): dim for value in node.inputs for dim in dims_of(value) or ()}
     outputs = []
     for index in range(len(node.outputs)):
         proto = found.get(f"out{index}")
         kind, dims = None, None
         if proto is not None and not holds_map(proto):
             kind = ir.serde.deserialize_type_proto_for_type(proto)
-            dims = dims_of(ir.Value(shape=ir.serde.deserialize_type_proto_for_shape(proto)))
+            if (shape := ir.serde.deserialize_type_proto_for_shape(proto)) is not None:
+                dims = tuple(d if type(d) is int and d >= 0 else sizes.get(str(d)) for d in shape)
         if type_name(kind) in (None, "tensor(undefined)"):
             kind = _type_from_signature(node, index, opsets)
-        if dims is None and index == 0 and node.op_type in _SHAPED_LIKE_INPUT and node.inputs:
-            dims = dims_of(node.inputs[0])
         outputs.append((kind, dims))
     return outputs, complaint
 
@@ -112,8 +108,8 @@ def _ask_onnx(
         if value is not None and value.type is not None:
             types[name] = onnx.TypeProto()
             ir.serde.serialize_type_into(types[name], value.type)
-            if with_shapes and value.shape is not None:
-                ir.serde.serialize_shape_into(types[name], value.shape)
+            if with_shapes and (dims := dims_of(value)) is not None:
+                ir.serde.serialize_shape_into(types[name], ir.Shape(dims))
             if with_shapes and array is not None:
                 tensors[name] = onnx.numpy_helper.from_array(array, name)
     imports = [onnx.helper.make_opsetid(domain, version) for domain, version in opsets.items()]

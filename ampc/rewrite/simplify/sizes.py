@@ -9,10 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from ampc.graph.builder import Builder, Tensor
+from ampc.graph.opset import opset_of
 from ampc.graph.query import attribute, operands
-from ampc.graph.shapes.dims import dims_of
+from ampc.graph.shapes.dims import Dim, dims_of
+from ampc.graph.shapes.size import Size, from_unknowns
 from ampc.graph.shapes.symbolic import contents, known_ints
 from ampc.graph.tensors import INT64
+
+_SHAPE_TAKES_AXES = 15  # the opset before which one size costs two nodes, and nothing is gained
 
 
 class Sizes:
@@ -22,7 +26,7 @@ class Sizes:
     """
 
     def __init__(self) -> None:
-        self._sources: ChainMap[str, tuple[ir.Value, int]] = ChainMap()
+        self._sources: ChainMap[Dim, tuple[ir.Value, int]] = ChainMap()
 
     def nested(self) -> Sizes:
         inner = Sizes()
@@ -33,7 +37,7 @@ class Sizes:
         for value in values:
             if isinstance(value.type, ir.TensorType):
                 for axis, dim in enumerate(dims_of(value) or ()):
-                    if isinstance(dim, str) and self._factors(dim) is None:
+                    if type(dim) is Size and not self._factors(dim):
                         self._sources[dim] = value, axis
 
     def fold(self, b: Builder, node: ir.Node) -> Tensor | None:
@@ -44,11 +48,11 @@ class Sizes:
             return None
         if (numbers := known_ints(result)) is not None:
             return b.constant(np.reshape(numbers, [-1] * len(dims)), result.dtype)
-        if node.op_type != "Shape" or not all(
-            isinstance(dim, int) or (dim and self._factors(dim)) for dim in entries
-        ):
+        if node.op_type != "Shape" or opset_of(b.model) < _SHAPE_TAKES_AXES:
             return None
-        first = self._sources.get(str(entries[0]))
+        if not all(map(self._factors, entries)):
+            return None
+        first = self._sources.get(entries[0])
         if len(entries) == 1 and first is not None and first[0] is operands(node)[0]:
             is_plain = (attribute(node, "start", 0), attribute(node, "end")) == (
                 first[1],
@@ -56,27 +60,26 @@ class Sizes:
             )
             if is_plain:
                 return None
-        return b.vector(
-            *(dim if isinstance(dim, int) else self._read(b, str(dim)) for dim in entries)
-        )
+        return b.vector(*(self._read(b, dim) for dim in entries))
 
-    def _factors(self, dim: str) -> list[str] | None:
-        """A size as a product of numbers and known symbols."""
-        parts = [dim] if dim in self._sources else dim.split("*")
-        return (
-            parts
-            if all(p in self._sources or (p.isdecimal() and p != dim) for p in parts)
-            else None
-        )
+    def _factors(self, dim: Dim) -> list[Dim]:
+        """A size as a product of a number and sizes that have a source. Empty if it is none."""
+        if isinstance(dim, int) or dim in self._sources:
+            return [dim]
+        if dim is None or len(dim.terms) > 1:
+            return []
+        ((unknowns, number),) = dim.terms.items()
+        parts = [from_unknowns([unknown]) for unknown in unknowns]
+        return [number] * (number != 1) + parts if all(p in self._sources for p in parts) else []
 
-    def _read(self, b: Builder, dim: str) -> Tensor:
+    def _read(self, b: Builder, dim: Dim) -> Tensor:
         total = None
-        for part in self._factors(dim) or ():
-            if part in self._sources:
+        for part in self._factors(dim):
+            if isinstance(part, int):
+                factor = b.constant([part], INT64)
+            else:
                 value, axis = self._sources[part]
                 factor = b.Shape(value, start=axis, end=axis + 1)
-            else:
-                factor = b.constant([int(part)], INT64)
             total = factor if total is None else total * factor
         assert total is not None
         return total

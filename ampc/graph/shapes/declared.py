@@ -1,0 +1,146 @@
+"""The shapes that a model declares for its inputs and outputs, kept apart from the proved ones.
+
+Exporters give one name to sizes that differ, so a name proves nothing: each open axis of an input
+gets a symbol of its own. The declared shapes are put back when the model is written.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import keyword
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from ampc.graph.query import name_of, values
+from ampc.graph.shapes.dims import RUN_TIME_PREFIX, Dims, dims_of
+from ampc.graph.shapes.size import Size, symbol
+
+DECLARED = "ampc.declared"
+"""In an input's ``meta``, its declared shape. In ``model.meta``, those of the outputs, by name."""
+_OWN = "ampc.own_symbols"  # an input's shape before any op made its sizes equal to others
+
+Declared = tuple[int | str | None, ...]
+
+_UNNAMED = frozenset({"", "?", "-1", "None"})  # how exporters spell a size that equals no other
+
+
+def declared_dims(value: ir.Value) -> Declared | None:
+    """An input's shape as its user knows it: numbers, names, and None where there is neither."""
+    shape = _input_shape(value)
+    return None if shape is None else tuple(map(_spelled, shape.dims))
+
+
+def _spelled(dim: Any) -> int | str | None:
+    if isinstance(dim, int):
+        return dim if dim >= 0 else None
+    return None if dim.value in _UNNAMED else dim.value
+
+
+def _is_claim(dim: Any) -> bool:
+    return dim < 0 if type(dim) is int else type(dim) is not Size
+
+
+def _input_shape(value: ir.Value) -> ir.Shape | None:
+    shape, declared = value.shape, value.meta.get(DECLARED)
+    if shape is None or declared is None or len(shape) != len(declared):
+        return shape
+    pairs = zip(shape.dims, declared.dims, strict=True)
+    return _like(declared, [old if type(dim) is Size else dim for dim, old in pairs])
+
+
+def _like(shape: ir.Shape, dims: list[Any]) -> ir.Shape:
+    return ir.Shape(dims, [shape.get_denotation(axis) for axis in range(len(dims))])
+
+
+def set_aside(model: ir.Model) -> None:
+    """Record what is declared, and give a new symbol to each input's axis that has none yet."""
+    graph, outputs = model.graph, dict(model.meta.get(DECLARED, {}))
+    for value in graph.outputs:
+        dims = () if value.shape is None else value.shape.dims
+        is_new = value.name not in outputs and not any(type(dim) is Size for dim in dims)
+        if value.shape is not None and (is_new or any(map(_is_claim, dims))):
+            outputs[name_of(value)] = value.shape
+    model.meta[DECLARED] = outputs
+    for value in graph.inputs:  # the ops that once made two symbols one may be gone
+        own, dims = value.meta.get(_OWN), () if value.shape is None else value.shape.dims
+        if own is not None and len(own) == len(dims):
+            pairs = zip(dims, own, strict=True)
+            value.shape = ir.Shape([a if type(a) is not Size else b for a, b in pairs])
+    given = {dim for value in graph.inputs for dim in declared_dims(value) or ()}
+    given |= {_spelled(dim) for shape in outputs.values() for dim in shape.dims}
+    sizes = [dim for value in graph.inputs for dim in dims_of(value) or () if type(dim) is Size]
+    taken = {name for size in sizes for name in size.symbols()}
+
+    def new_symbol(label: int | str | None, place: str) -> Size:
+        stem = re.sub(r"^(?=\d)|\W", "_", str(label or place), flags=re.ASCII)[:40]
+        if keyword.iskeyword(stem) or stem.startswith(RUN_TIME_PREFIX):
+            stem = f"_{stem}"
+        names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
+        name = next(n for n in names if n not in taken and (n == label or n not in given))
+        taken.add(name)
+        return symbol(name)
+
+    for value in graph.inputs:
+        if value.shape is None or not any(map(_is_claim, value.shape.dims)):
+            continue
+        value.meta[DECLARED] = _input_shape(value)
+        if isinstance(value.type, ir.TensorType):  # the tensors of a sequence may differ in shape
+            proved = [
+                new_symbol(_spelled(dim), f"{value.name}_{axis}") if _is_claim(dim) else dim
+                for axis, dim in enumerate(value.shape.dims)
+            ]
+            value.shape, value.meta[_OWN] = ir.Shape(proved), proved
+
+
+@contextlib.contextmanager
+def as_declared(model: ir.Model) -> Iterator[None]:
+    """For a while, inputs and outputs have the shapes that are written for them."""
+    proved = [(value, value.shape) for value in (*model.graph.inputs, *model.graph.outputs)]
+    try:
+        for value, shape in list(_interface(model)):
+            value.shape = shape
+        yield
+    finally:
+        for value, shape in proved:
+            value.shape = shape
+
+
+def forget_proofs(model: ir.Model) -> None:
+    """Give each value a plain shape of its own, as in a file, for a user's code to edit."""
+    written = dict(_interface(model))
+    for value in values(model.graph):
+        if (shape := written.get(value, value.shape)) is not None:
+            shape = _like(shape, [str(dim) if type(dim) is Size else dim for dim in shape.dims])
+        value.shape = shape
+    model.meta.pop(DECLARED, None)
+
+
+def _interface(model: ir.Model) -> Iterator[tuple[ir.Value, ir.Shape | None]]:
+    """The shape to write for each input and output."""
+    for value in model.graph.inputs:
+        yield value, _input_shape(value)
+    outputs = model.meta.get(DECLARED, {})
+    for value in model.graph.outputs:
+        declared, dims = outputs.get(value.name), dims_of(value)
+        if declared is not None and not value.is_graph_input() and not _conflict(dims, declared):
+            yield value, _without_guesses(declared, dims) if value.uses() else declared
+
+
+def _conflict(dims: Dims | None, declared: ir.Shape) -> bool:
+    return dims is not None and (
+        len(dims) != len(declared)
+        or any(
+            isinstance(proved, int) and isinstance(claim, int) and 0 <= claim != proved
+            for proved, claim in zip(dims, declared.dims, strict=True)
+        )
+    )
+
+
+def _without_guesses(declared: ir.Shape, dims: Dims | None) -> ir.Shape:
+    """ONNX Runtime would build an unproved number into the nodes that read the output."""
+    pairs = zip(declared.dims, dims or [None] * len(declared), strict=True)
+    return _like(declared, [proved if isinstance(claim, int) else claim for claim, proved in pairs])
