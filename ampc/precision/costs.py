@@ -16,9 +16,6 @@ from ampc.graph.tensors import is_constant
 from ampc.precision.cut import FIXED, End, Term, When, fixed
 from ampc.precision.sites import Site, SiteGraph
 
-LAUNCH = 2**20
-"""A kernel launch takes about as long as moving this many bytes."""
-
 _SAVED = 2  # bytes per element that 16 bits save
 _CAST = 6  # a cast reads one width and writes the other
 _STORED = 8  # a weight left in fp32 costs file size and GPU memory, not only traffic
@@ -28,6 +25,7 @@ _UNKNOWN = 2**16
 
 def cost_terms(site_graph: SiteGraph, level: str, site_ends: Sequence[End]) -> Iterator[Term]:
     """The costs that are open to choice, given each site's variable or its settled type."""
+    launch = site_graph.target.costs.launch
     folded: set[ir.Value] = set()  # the runtime computes these once, when it loads the model
     for site, own in zip(site_graph.sites, site_ends, strict=True):
         if _is_folded(site.node, folded):
@@ -50,7 +48,7 @@ def cost_terms(site_graph: SiteGraph, level: str, site_ends: Sequence[End]) -> I
             yield Term(When.ANY_FP32 if is_o2 else When.ANY_LOW, tuple(ends), _CAST * size)
         else:
             ends.append(source)
-        yield Term(When.MIXED, tuple(ends), 1 if value in folded else LAUNCH + _CAST * size)
+        yield Term(When.MIXED, tuple(ends), 1 if value in folded else launch + _CAST * size)
 
 
 def _is_folded(node: ir.Node, folded: set[ir.Value]) -> bool:

@@ -70,10 +70,9 @@ def set_aside(model: ir.Model) -> None:
         if own is not None and len(own) == len(dims):
             pairs = zip(dims, own, strict=True)
             value.shape = ir.Shape([a if type(a) is not Size else b for a, b in pairs])
-    given = {dim for value in graph.inputs for dim in declared_dims(value) or ()}
-    given |= {_spelled(dim) for shape in outputs.values() for dim in shape.dims}
-    sizes = [dim for value in graph.inputs for dim in dims_of(value) or () if type(dim) is Size]
-    taken = {name for size in sizes for name in size.symbols()}
+    shapes = [*outputs.values(), *filter(None, map(_input_shape, graph.inputs))]
+    given = {_spelled(dim) for shape in shapes for dim in shape.dims if _is_claim(dim)}
+    taken = {str(dim) for value in graph.inputs for dim in value.meta.get(_OWN, ())}
 
     def new_symbol(label: int | str | None, place: str) -> Size:
         stem = re.sub(r"^(?=\d)|\W", "_", str(label or place), flags=re.ASCII)[:40]
@@ -112,10 +111,13 @@ def as_declared(model: ir.Model) -> Iterator[None]:
 def forget_proofs(model: ir.Model) -> None:
     """Give each value a plain shape of its own, as in a file, for a user's code to edit."""
     written = dict(_interface(model))
+    derived = {value for value in model.graph.inputs if DECLARED not in value.meta}  # as labels are
     for value in values(model.graph):
         if (shape := written.get(value, value.shape)) is not None:
-            shape = _like(shape, [str(dim) if type(dim) is Size else dim for dim in shape.dims])
+            names = [str(dim) if type(dim) is Size else dim for dim in shape.dims]
+            shape = shape.copy() if value in derived else _like(shape, names)
         value.shape = shape
+        value.meta.pop(_OWN, None)
     model.meta.pop(DECLARED, None)
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
 from ampc.graph.query import attribute, values
-from ampc.graph.shapes.dims import Dims, columns, dims_of, follows_from_inputs
-from ampc.graph.shapes.rules import BROADCASTING
+from ampc.graph.shapes.dims import Dims, columns, dims_of, follows_from_inputs, product
+from ampc.graph.shapes.rules import BROADCASTING, listed
 from ampc.graph.shapes.size import (
     Dim,
     Size,
@@ -18,6 +18,7 @@ from ampc.graph.shapes.size import (
     broadcast_members,
     from_unknowns,
     multiply,
+    quotient,
     rebuilt,
     substitute,
     subtract,
@@ -52,6 +53,19 @@ def demanded_by(node: ir.Node) -> Iterator[Pair]:
             yield from (p for a, p in enumerate(zip(first, dims, strict=True)) if a != joined)
     elif op in _LOSSES and len(first) == len(second) + 1:
         yield from zip(first[:1] + first[2:], second, strict=True)
+
+
+def demanded_by_reshape(node: ir.Node, resolve: Callable[[Dims], Dims]) -> Iterator[Pair]:
+    """A Reshape keeps the count, which tells something once later ops have fixed its -1."""
+    source, result, wanted = dims_of(node.inputs[0]), dims_of(node.outputs[0]), listed(node, 1)
+    if source is None or result is None or -1 not in (wanted or ()):
+        return
+    before, after = product(resolve(source)), product(resolve(result))
+    if before != after and wanted is not None:
+        for dim, asked in zip(resolve(result), wanted, strict=True):  # beside a -1, none is 0
+            if (asked != -1 or at_least(dim, 1)) and (rest := quotient(before, dim)) is not None:
+                before, after = rest, quotient(after, dim)
+        yield before, after
 
 
 @functools.lru_cache(maxsize=4096)

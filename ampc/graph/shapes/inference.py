@@ -16,7 +16,7 @@ from ampc.graph.query import attribute, element_type, name_of, op_name, operand,
 from ampc.graph.schemas import signature_of
 from ampc.graph.shapes.declared import set_aside
 from ampc.graph.shapes.dims import Dim, Dims, common, dims_of, run_time_size
-from ampc.graph.shapes.equalities import Equalities, demanded_by
+from ampc.graph.shapes.equalities import Equalities, demanded_by, demanded_by_reshape
 from ampc.graph.shapes.folding import result_contents
 from ampc.graph.shapes.node_inference import Inferred, infer_outputs
 from ampc.graph.shapes.rules import MISJUDGED, result_dims
@@ -70,6 +70,10 @@ class Inference:
             for pair in () if node.domain else demanded_by(node):
                 self._equal.learn(*pair)
             self.node(node)
+        for node in graph:
+            if node.op_type == "Reshape" and not node.domain:
+                for pair in demanded_by_reshape(node, self._equal.resolve_all):
+                    self._equal.learn(*pair)
         self._equal.apply(graph)
 
     def graph(self, graph: ir.Graph) -> None:
