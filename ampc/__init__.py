@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ampc.api.decorate import decorate
     from ampc.api.extend import graphsurgeon_pass, ir_pass, safety_rule
     from ampc.api.pipelines import run_passes
+    from ampc.api.rewrites import rewrite_rule
     from ampc.api.trainer import Trainer
     from ampc.autodiff import gradient_rule
     from ampc.graph.query import find_true_post_op, find_true_prev_op
@@ -37,6 +38,7 @@ _HOMES = {
     "gradient_rule": "autodiff",
     "graphsurgeon_pass": "api.extend",
     "ir_pass": "api.extend",
+    "rewrite_rule": "api.rewrites",
     "run_passes": "api.pipelines",
     "safety_rule": "api.extend",
 }
@@ -44,7 +46,7 @@ _HOMES = {
 __all__ = [
     "AmpcError", "AmpcWarning", "OpLists", "Trainer", "check", "convert", "decorate",
     "find_true_post_op", "find_true_prev_op", "gradient_rule", "graphsurgeon_pass", "ir_pass",
-    "optim", "run_passes", "safety_rule",
+    "optim", "rewrite_rule", "run_passes", "safety_rule",
 ]  # fmt: skip
 
 

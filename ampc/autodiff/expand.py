@@ -9,14 +9,15 @@ import onnx
 import onnx_ir as ir
 
 from ampc.autodiff.copying import copy_nodes
-from ampc.autodiff.table import EXPANSIONS, RULES, Forward, Gradients, as_list
-from ampc.graph import marks
-from ampc.graph.builder import Builder, Tensor
-from ampc.graph.edit import hand_over_name, remove_node
+from ampc.autodiff.table import EXPANSIONS, RULES
+from ampc.graph.builder import Tensor
 from ampc.graph.query import op_name, results
 from ampc.graph.schemas import onnx_schema
-from ampc.graph.shapes.dims import dims_of
 from ampc.graph.shapes.inference import Inference
+from ampc.rewrite.driver import Driver
+from ampc.rewrite.match import Match
+from ampc.rewrite.pattern import ANYTHING
+from ampc.rewrite.rule import GRADIENT, rewrite
 
 
 def expand(model: ir.Model, node: ir.Node, warn: Callable[[str], None]) -> dict[ir.Value, ir.Value]:
@@ -24,9 +25,8 @@ def expand(model: ir.Model, node: ir.Node, warn: Callable[[str], None]) -> dict[
     name = op_name(node)
     if name in RULES and name not in EXPANSIONS:
         return {}
-    b = Builder.replacing(model, node)
-    built = EXPANSIONS.get(name, _function_body)(Forward(node, b, warn=warn))
-    return {} if built is None else replace_results(b, node, built)
+    m = Driver(model, [EXPANSIONS.get(name, function_body)], warn=warn).apply(node)
+    return {} if m is None else m.replaced
 
 
 def infer_missing(model: ir.Model, node: ir.Node) -> None:
@@ -35,26 +35,10 @@ def infer_missing(model: ir.Model, node: ir.Node) -> None:
         Inference(model.opset_imports, trust_annotations=True).node(node)
 
 
-def replace_results(b: Builder, node: ir.Node, built: Gradients) -> dict[ir.Value, ir.Value]:
-    """Remove ``node``, giving its results' names and readers to those that were built."""
-    replaced: dict[ir.Value, ir.Value] = {}
-    for old, tensor in zip(node.outputs, as_list(built), strict=False):
-        if old.name and tensor is not None:
-            source = tensor.value.producer()
-            is_new = source is not None and node in marks.lineage(source)
-            is_free = is_new and tensor.value not in replaced.values()
-            new = replaced[old] = (tensor if is_free else b.Identity(tensor)).value
-            if dims_of(old) is not None:
-                new.shape = old.shape
-            hand_over_name(b.model, old, new, "/replaced")
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-    remove_node(node)
-    return replaced
-
-
-def _function_body(op: Forward) -> list[Tensor | None] | None:
+@rewrite("function-body", GRADIENT, lambda op: ANYTHING)
+def function_body(m: Match) -> list[Tensor | None] | None:
     """The ops that the standard defines this one by."""
-    node, opset = op.node, op.b.model.opset_imports.get(op.node.domain, 1)
+    node, opset = m.root, m.scope.model.opset_imports.get(m.root.domain, 1)
     schema = onnx_schema(node.domain, node.op_type, opset)
     proto = schema and _function_proto(schema, node, opset)
     if not proto:
@@ -73,9 +57,9 @@ def _function_body(op: Forward) -> list[Tensor | None] | None:
                     inner.attributes[key] = ir.Attr(key, source.type, source.value)
     actual = [*node.inputs, *[None] * len(function.inputs)]
     copies = dict(zip(function.inputs, actual, strict=False))
-    copy_nodes(op.b, function.graph, copies)
+    copy_nodes(m.b, function.graph, copies)
     built = {value.name: copies[value] for value in function.outputs}
-    return [op.b.wrap(new) if (new := built.get(name)) else None for name in declared]
+    return [m.b.wrap(new) if (new := built.get(name)) else None for name in declared]
 
 
 def _function_proto(schema: Any, node: ir.Node, opset: int) -> onnx.FunctionProto | None:

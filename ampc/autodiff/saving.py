@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ampc.autodiff.expand import replace_results
 from ampc.autodiff.rules.random import second_result
 from ampc.autodiff.shapes import zeros
 from ampc.graph import marks
@@ -15,6 +14,9 @@ from ampc.graph.ops import is_random
 from ampc.graph.query import attribute, captured, name_of, nodes, subgraphs
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import BOOL
+from ampc.rewrite.driver import Driver
+from ampc.rewrite.match import Match
+from ampc.rewrite.rule import GRADIENT, decomposition
 from ampc.support.errors import AmpcError
 
 SAVED = "ampc.saved"
@@ -61,13 +63,15 @@ def _draws(model: ir.Model, graph: ir.Graph) -> list[ir.Value]:
             is_dropout = node.op_type == "Dropout"
             found.append(second_result(model, node, BOOL) if is_dropout else node.outputs[0])
         elif ties(node) and any(is_random(n) for g in subgraphs(node) for n in nodes(g)):
-            b = Builder.replacing(model, node)
-            outputs = with_saved(b, node, [])
-            rebuilt = outputs[0].value.producer()
-            assert rebuilt is not None
-            found += rebuilt.meta[SAVED].values()
-            replace_results(b, node, outputs)
+            m = Driver(model, [save_draws]).apply(node)
+            assert m is not None
+            found += m.built[-1].meta[SAVED].values()
     return found
+
+
+@decomposition("save-draws", "If", "Loop", "Scan", stage=GRADIENT)
+def save_draws(m: Match) -> list[Tensor]:
+    return with_saved(m.b, m.root, [])
 
 
 def _empty(b: Builder, like: ir.Value) -> Tensor:

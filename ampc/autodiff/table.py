@@ -12,6 +12,8 @@ from ampc.graph import marks, ops, query
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.shapes.symbolic import known_ints
+from ampc.rewrite.match import Match
+from ampc.rewrite.rule import GRADIENT, REWRITES, Rewrite, decomposition
 from ampc.support.errors import AmpcError
 
 Gradients = Tensor | Sequence[Tensor | None] | None
@@ -78,8 +80,12 @@ class Rule:
 
 RULES: dict[str, Rule] = {}
 
-EXPANSIONS: dict[str, Callable[[Forward], Gradients]] = {}
-"""Each builds a node's results from other ops, or returns None to leave the node to its rule."""
+_SELECTED = ("mean", "mish", "fused-matmul", "runtime-gelu", "quick-gelu")
+
+EXPANSIONS: dict[str, Rewrite] = {
+    op: REWRITES[name] for name in _SELECTED for op in REWRITES[name].roots
+}
+"""By op, the decomposition to try first. Where it refuses, the node is left to its rule."""
 
 NO_GRADIENT = set(ops.NO_GRADIENT)
 """The ops of that trait, less those for which a user has given a rule."""
@@ -108,13 +114,19 @@ def gradient_rule(
 
 
 def expansion(*op_types: str, domain: str = "") -> Callable[[Body], Body]:
-    """Register a way to rewrite ops as others that have rules. It follows any rule of theirs."""
+    """Register a decomposition into ops that have rules. It follows any rule of these ops."""
 
     def register(body: Body) -> Body:
-        EXPANSIONS.update(dict.fromkeys(_names(op_types, domain), body))
+        names, name = _names(op_types, domain), body.__name__.replace("_", "-")
+        found = decomposition(name, *names, stage=GRADIENT)(lambda m: body(forward_of(m)))
+        EXPANSIONS.update(dict.fromkeys(names, found))
         return body
 
     return register
+
+
+def forward_of(m: Match) -> Forward:
+    return Forward(m.root, m.b, warn=m.scope.warn)
 
 
 def _names(op_types: Sequence[str], domain: str) -> list[str]:

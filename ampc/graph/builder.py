@@ -134,6 +134,8 @@ class Builder:
         self.prefix = prefix
         self.notes = dict(notes or {})
         """Copied into the ``meta`` of each new node."""
+        self.built: list[ir.Node] = []
+        """The nodes added so far, by this builder and by those that ``noting`` made of it."""
         self._inference = Inference(model.opset_imports)
 
     @classmethod
@@ -141,7 +143,7 @@ class Builder:
         """Builds, ahead of the last of ``replaced``, nodes that inherit from all of them."""
         origins = tuple(origin for node in replaced for origin in marks.lineage(node))
         last = replaced[-1]
-        notes = {key: last.meta[key] for key in (marks.ROLE, marks.KEEP_FP32) if key in last.meta}
+        notes = {key: n.meta[key] for n in replaced for key in marks.INHERITED if key in n.meta}
         return cls(
             model, before=last, prefix=name_of(last), notes={**notes, marks.ORIGINS: origins}
         )
@@ -149,7 +151,9 @@ class Builder:
     def noting(self, notes: Mapping[str, Any]) -> Builder:
         """A builder at the same place, whose nodes carry these notes too."""
         merged = {**self.notes, **notes}
-        return Builder(self.model, self.graph, before=self.before, prefix=self.prefix, notes=merged)
+        made = Builder(self.model, self.graph, before=self.before, prefix=self.prefix, notes=merged)
+        made.built = self.built
+        return made
 
     def nested(self, name: str) -> Builder:
         """A builder for a new, empty subgraph; pass its ``graph`` as an attribute when done."""
@@ -180,6 +184,7 @@ class Builder:
             if value.name != "":
                 value.name = fresh_name(self.model, f"{node.name}:{index}")
         node.meta.update(self.notes)
+        self.built.append(node)
         if self.before is None:
             self.graph.append(node)
         else:

@@ -11,6 +11,7 @@ from ampc.graph.query import graphs, name_of, nodes, subgraphs, values
 from ampc.graph.tensors import detached
 
 _NAMES = "ampc.names"
+_GIVEN_NAME = "ampc.given_name"
 
 
 class Names:
@@ -71,10 +72,16 @@ def value_like(value: ir.Value, name: str) -> ir.Value:
 
 def hand_over_name(model: ir.Model, old: ir.Value, new: ir.Value, suffix: str) -> None:
     """Give ``new`` the name and notes of ``old``, which is renamed with ``suffix``."""
-    name = name_of(old)
+    name = old.meta[_GIVEN_NAME] = name_of(old)
     old.name = fresh_name(model, f"{name}{suffix}")
     new.name, new.doc_string = name, old.doc_string
     new.metadata_props.update(old.metadata_props)
+
+
+def given_name(value: ir.Value) -> str:
+    """The name that the value had before it handed that over."""
+    name: str = value.meta.get(_GIVEN_NAME, name_of(value))
+    return name
 
 
 def replace_value(model: ir.Model, old: ir.Value, new: ir.Value) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -22,7 +23,11 @@ AT_INFERENCE = "ampc.at_inference"
 """What stands for the node's result when not training: an operand's index, or an input's name."""
 
 FILLS_MASK = "ampc.fills_mask"
-"""True on a Where that fills masked scores with the 16-bit type's lowest number, on purpose."""
+"""A ``MaskFill``, on a Where that masks scores. If the result is lowered, the cast pass sets the
+fill to the 16-bit type's lowest number."""
+
+INHERITED = (ROLE, KEEP_FP32, SUMS_GRADIENTS)
+"""The marks that a node passes on to those that replace it."""
 
 PARAMETERS = "ampc.parameters"
 """In ``model.meta``: the names of the trained inputs. One that all nodes read in 16 bits is given
@@ -44,6 +49,14 @@ class Role(enum.Enum):
     LOSS = "loss"
     BACKWARD = "backward"
     UPDATE = "update"
+
+
+class MaskFill(NamedTuple):
+    position: int
+    """Among the Where's operands. The other branch holds the scores."""
+    number: float
+    is_added: bool = False
+    """Whether a masked entry is its score plus ``number``, and not ``number`` alone."""
 
 
 def role(node: ir.Node) -> Role:

@@ -5,8 +5,9 @@ from ampc.graph.opset import opset_of
 from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.registry import register
-from ampc.rewrite.fusion import fuse
-from ampc.rewrite.weights import share_weights
+from ampc.rewrite.fuse import fuse
+from ampc.rewrite.journal import journal_of
+from ampc.rewrite.simplify.weights import share_weights
 from ampc.support.options.rewriting import Fuse
 from ampc.targets import find_target
 
@@ -16,9 +17,8 @@ def run(context: Context, options: Fuse) -> bool:
     """Replace written-out norms and Gelus with their ops, and keep one copy of a tied weight."""
     model, target = context.model, find_target(context.settings.target)
     before = opset_of(model)
-    count = fuse(
-        model, target, may_raise_opset=not options.keep_opset and target.opsets.raises_to_fuse
-    )
+    may_raise_opset = not options.keep_opset and target.opsets.raises_to_fuse
+    count = fuse(model, target, may_raise_opset, journal_of(model, options.without_rewrites))
     if opset_of(model) > before:
         context.note(f"raised the opset from {before} to {opset_of(model)}, for norm and Gelu ops")
     if marks.PARAMETERS not in model.meta:  # a step finds its frozen weights by name

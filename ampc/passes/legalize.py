@@ -6,12 +6,13 @@ from ampc.graph.opset import opset_of, restamp_opset
 from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.registry import register
-from ampc.precision.op_lists import LOW_OPS
+from ampc.rewrite.journal import journal_of
 from ampc.rewrite.legalize import (
-    LAST_WITH_ALL_KERNELS,
     lacking_kernels,
     raise_for_bfloat16,
-    replace_unsupported,
+    raise_to_write_out,
+    unsupported,
+    write_out,
 )
 from ampc.support.options.rewriting import Legalize
 from ampc.targets import find_target
@@ -25,15 +26,16 @@ def run(context: Context, options: Legalize) -> bool:
     is_bfloat16 = settings.dtype == "bfloat16" and settings.level != "O0"
     if not options.keep_opset:
         if lacking_kernels(model, target):
-            restamp_opset(model, LAST_WITH_ALL_KERNELS)
-        if is_bfloat16 and (stopped := raise_for_bfloat16(model, target, LOW_OPS)):
+            restamp_opset(model, target.opsets.complete)
+        if is_bfloat16 and (stopped := raise_for_bfloat16(model, target)):
             context.warn(f"some ops stay fp32 for want of a newer opset: {stopped}")
+        raise_to_write_out(model, target)
     if opset_of(model) != before:
         context.note(f"changed the opset from {before} to {opset_of(model)}, which has the kernels")
-    unsupported = lacking_kernels(model, target)
+    chosen = unsupported(model, target)
     if not is_bfloat16 and marks.PARAMETERS not in model.meta:
         # Written out, these would no longer load on the CPU provider, as the rest of fp16 does.
-        unsupported = [node for node in unsupported if not ops.is_random(node)]
-    if replaced := replace_unsupported(model, unsupported):
+        chosen = [node for node in chosen if not ops.is_random(node)]
+    if replaced := write_out(model, target, chosen, journal_of(model, options.without_rewrites)):
         prune(model.graph)
     return replaced > 0 or opset_of(model) != before

@@ -1,14 +1,21 @@
 from __future__ import annotations
 
+from ampc.graph import marks
 from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.registry import register
+from ampc.rewrite.journal import journal_of
+from ampc.rewrite.legalize import write_out_unsupported
 from ampc.rewrite.simplify.sweep import simplify
 from ampc.support.options.rewriting import Simplify
+from ampc.targets import find_target
 
 
 @register("simplify", Simplify, preserves=(facts.RANGES,))
 def run(context: Context, options: Simplify) -> bool:
     """Share common subexpressions, and fold transposes, reshapes and shape arithmetic."""
-    simplify(context.model)
+    model, journal = context.model, journal_of(context.model, options.without_rewrites)
+    if marks.PARAMETERS in model.meta:  # the backward pass may have added what the target lacks
+        write_out_unsupported(model, find_target(context.settings.target), journal)
+    simplify(model, journal)
     return True

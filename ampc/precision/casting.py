@@ -12,6 +12,7 @@ from ampc.graph.query import attribute, name_of
 from ampc.graph.schemas import onnx_schema
 from ampc.graph.shapes.inference import INFERRED_SHAPE
 from ampc.graph.tensors import FLOAT, SMALL, dtype_name, is_constant, retyped
+from ampc.precision.mask_fills import settle_mask_fills
 from ampc.precision.plan import Plan
 from ampc.precision.sites import Site
 
@@ -36,6 +37,7 @@ def apply_plan(plan: Plan) -> None:
         is_low = value.dtype == dtype
         if others := [read for read, low in wanted if low != is_low]:
             _supply(model, value, FLOAT if is_low else dtype, others)
+    settle_mask_fills(site_graph)
 
 
 def _takes_low_weight(plan: Plan, value: ir.Value, reader: Site | bool) -> bool:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ampc.precision.sites import Site, SiteGraph
-from ampc.rewrite.gelu import find_gelus
+from ampc.rewrite.driver import Driver
+from ampc.rewrite.fusions.gelu import gelu
 
 
 def fused_groups(site_graph: SiteGraph, pairs: bool) -> Iterator[list[Site]]:
     """Written-out Gelus, which are one op in all but name, and with ``pairs`` the others."""
-    for gelu in find_gelus(site.node for site in site_graph.with_op("Erf", "Tanh")):
-        yield [site for node in gelu.nodes for site in site_graph.of_node.get(node, ())]
+    for match in Driver(site_graph.model, [gelu]).find():
+        yield [site for node in match.nodes for site in site_graph.of_node.get(node, ())]
     for fusion in site_graph.target.fusions if pairs else ():
         for first in site_graph.with_op(*fusion.first):
             readers = site_graph.readers.get(first.writes[0], []) if first.writes else []

@@ -9,10 +9,13 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ampc.graph import marks
+from ampc.graph.edit import given_name
 from ampc.graph.query import describe, name_of
 from ampc.graph.tensors import LOW_TYPES, dtype_name, finite_bounds, is_constant, largest
+from ampc.precision.mask_fills import fills_a_mask
 from ampc.precision.plan import Decision, Plan
-from ampc.precision.sites import SiteGraph, find_sites
+from ampc.precision.sites import Site, SiteGraph, find_sites
 from ampc.support.config import as_names, as_table, check_format, check_keys, read_json
 from ampc.support.errors import AmpcError, did_you_mean
 from ampc.support.files import PathLike
@@ -103,24 +106,44 @@ class PlanFile:
         return find_sites(model, dtype, target, self.low_io)
 
     def _fitted(self, site_graph: SiteGraph) -> Plan:
-        if faults := list(self._misfits(site_graph)):
+        decisions = {site: self._decision(site) for site in site_graph.sites}
+        if faults := list(self._misfits(site_graph, decisions)):
             more = f"; and {len(faults) - _SHOWN} more" if len(faults) > _SHOWN else ""
             raise AmpcError(f"{self.title} does not fit: {'; '.join(faults[:_SHOWN])}{more}")
-        return Plan(site_graph, [self.entries[site.key][1] for site in site_graph.sites], "file")
+        return Plan(site_graph, [found for found in decisions.values() if found], "file")
 
-    def _misfits(self, site_graph: SiteGraph) -> Iterator[str]:
+    def _decision(self, site: Site) -> Decision | None:
+        """A node that the plan's maker did not rewrite so takes that of the nodes it stands for."""
+        op, decision = self.entries.get(site.key, (None, None))
+        if op == site.op:
+            return decision
+        former = (self.entries.get(name) for name in _former_results(site))
+        found = [entry[1] for entry in former if entry and entry[0] not in ("Cast", "Identity")]
+        if found and (site.obstacle or marks.KEEP_FP32 in site.node.meta):
+            return Decision(
+                False, *(site.obstacle or ("training", site.node.meta[marks.KEEP_FP32]))
+            )
+        return min(found, key=lambda decision: decision.low, default=None)
+
+    def _misfits(
+        self, site_graph: SiteGraph, decisions: dict[Site, Decision | None]
+    ) -> Iterator[str]:
         keys = {site.key for site in site_graph.sites}
-        for site in site_graph.sites:
-            op, decision = self.entries.get(site.key, (None, None))
-            if decision is None:
+        for site in decisions:
+            if self.entries.get(site.key, (None,))[0] != site.op:
+                keys.update(_former_results(site))
+        for site, decision in decisions.items():
+            op = self.entries.get(site.key, (None, None))[0]
+            if decision is None and op is None:
                 yield f"it has no entry for {site.key!r}, the result of the {describe(site.node)}"
-            elif op != site.op:
+            elif decision is None:
                 yield f"it expects {op} where the model has the {describe(site.node)}"
             elif decision.low and site.obstacle:
                 yield f"it lowers the {describe(site.node)}, but {site.obstacle[1]}"
             elif decision.low:
                 for value in filter(is_constant, (read.value() for read in site.reads)):
-                    if (peak := max(map(abs, finite_bounds(value)))) > largest(site_graph.dtype):
+                    peak = max(map(abs, finite_bounds(value)))
+                    if peak > largest(site_graph.dtype) and not fills_a_mask(site.node, value):
                         yield f"it lowers {value.name!r}, which holds {peak:.3g} and would overflow"
         for number, key in enumerate(key for key in self.entries if key not in keys):
             hint = did_you_mean(key, keys - self.entries.keys()) if number < _SHOWN else ""
@@ -130,10 +153,15 @@ class PlanFile:
             for value in (*site_graph.model.graph.inputs, *site_graph.model.graph.outputs)
         }
         yield from (f"the model has no input or output {n!r}" for n in self.low_io if n not in ends)
-        for sites, is_fixed in site_graph.sequence_ties() if keys <= self.entries.keys() else ():
-            kinds = {self.entries[site.key][1].low for site in sites}
+        for sites, is_fixed in site_graph.sequence_ties():
+            kinds = {found.low for site in sites if (found := decisions[site])}
             if len(kinds | ({False} if is_fixed else set())) > 1:
                 yield f"the sequence at the {describe(sites[0].node)} would have two types"
+
+
+def _former_results(site: Site) -> list[str]:
+    origins = site.node.meta.get(marks.ORIGINS, ())
+    return [given_name(value) for origin in origins for value in origin.outputs]
 
 
 def _entry(item: Any, dtype: str, where: str) -> tuple[str, tuple[str, Decision]]:

@@ -1,1 +1,8 @@
-"""Rewrites in fp32 that keep a model's meaning and make it cheaper or safer to lower."""
+"""Rewrites that keep a model's fp32 meaning and make it cheaper, or safer, to lower.
+
+Importing the package registers the built-in rewrites.
+"""
+
+from ampc.rewrite import decompositions, fusions, simplify
+
+__all__ = ["decompositions", "fusions", "simplify"]

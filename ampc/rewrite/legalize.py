@@ -1,24 +1,24 @@
-"""Choosing an opset at which the target has the kernels, and replacing the ops it then lacks."""
+"""Choosing an opset at which the target has the kernels, and writing out what it cannot run."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import functools
+from collections.abc import Collection, Iterable
 
 import onnx_ir as ir
 
 from ampc.graph import ops
-from ampc.graph.builder import Builder
-from ampc.graph.edit import remove_node, take_over
-from ampc.graph.opset import obstacle, opset_of, raise_opset
-from ampc.graph.query import describe, element_type, nodes, results
+from ampc.graph.opset import HIGHEST_REACHABLE, obstacle, opset_of, raise_opset
+from ampc.graph.query import describe, nodes, op_name
 from ampc.graph.schemas import signature, type_name
 from ampc.graph.tensors import FLOAT
-from ampc.rewrite.decompose import DECOMPOSITIONS, can_decompose
-from ampc.targets import Target
+from ampc.rewrite.driver import Driver
+from ampc.rewrite.journal import Journal
+from ampc.rewrite.pieces import limit_pieces
+from ampc.rewrite.rule import DECOMPOSE, of_stage
+from ampc.targets.target import Limits, Target
 
-_FIRST_WITH_BFLOAT16 = 13
-LAST_WITH_ALL_KERNELS = 21
-_FIRST_WITH_BFLOAT16_CONV = 22
+_FIRST_WITH_BFLOAT16 = 13  # in the standard
 
 
 def losing_kernels(model: ir.Model, target: Target, version: int) -> list[ir.Node]:
@@ -32,27 +32,39 @@ def losing_kernels(model: ir.Model, target: Target, version: int) -> list[ir.Nod
     return [node for node in members if node.op_type in lost]
 
 
-def raise_for_bfloat16(model: ir.Model, target: Target, heavy_ops: Collection[str]) -> str | None:
+def raise_for(model: ir.Model, target: Target, versions: Iterable[int]) -> None:
+    """Raise the opset to the newest of these at which no node loses its kernel."""
+    wanted = (v for v in versions if opset_of(model) < v <= HIGHEST_REACHABLE)
+    for version in sorted(wanted, reverse=True):
+        if not (
+            _leaving_the_cpu(model, version)
+            or obstacle(model, version)
+            or losing_kernels(model, target, version)
+        ):
+            raise_opset(model, version)
+            return
+
+
+def raise_for_bfloat16(model: ir.Model, target: Target) -> str | None:
     """Raise the opset as far as that brings bf16 kernels. Returns what stopped it, if anything."""
     present = {node.op_type for node in nodes(model.graph) if not node.domain}
-    current = opset_of(model)
+    current, policy = opset_of(model), target.opsets
     wanted = {_FIRST_WITH_BFLOAT16}
     for op in present:
-        last = _FIRST_WITH_BFLOAT16_CONV if op in heavy_ops else LAST_WITH_ALL_KERNELS
+        last = policy.bfloat16_products if op in ops.HEAVY else policy.complete
         versions = range(current, last + 1)
         wanted.add(
             next((v for v in versions if _runs(target, op, v, ir.DataType.BFLOAT16)), current)
         )
     stopped = None
     for version in sorted(wanted, reverse=True):
-        stuck = [n for n in losing_kernels(model, target, version) if not can_decompose(n)]
-        if current < _FIRST_WITH_BFLOAT16_CONV <= version:  # nor may a node lose its only kernel
-            stuck += (
-                node
-                for node in nodes(model.graph)
-                if node.op_type in ops.NOT_ON_THE_CPU_FROM_22
-                and not _runs(target, node.op_type, version)
-            )
+        losing = losing_kernels(model, target, version)
+        replaceable = _decomposable(model, losing)
+        stuck = [node for node in losing if node not in replaceable]
+        # Nor may a node lose its only kernel.
+        stuck += (
+            n for n in _leaving_the_cpu(model, version) if not _runs(target, n.op_type, version)
+        )
         why = obstacle(model, version)
         if stuck and not why:
             why = f"the {describe(stuck[0])} would lose its kernel at opset {version}"
@@ -64,27 +76,70 @@ def raise_for_bfloat16(model: ir.Model, target: Target, heavy_ops: Collection[st
 
 
 def lacking_kernels(model: ir.Model, target: Target) -> list[ir.Node]:
-    """The nodes whose kernels ended before the model's opset."""
-    opset = opset_of(model)
-    if opset <= LAST_WITH_ALL_KERNELS:
-        return []
-    missing = {op for op in DECOMPOSITIONS if not _runs(target, op, opset)}
-    return [node for node in nodes(model.graph) if not node.domain and node.op_type in missing]
+    """The nodes that have a decomposition, and whose kernels ended before the model's opset."""
+    opset, complete = opset_of(model), target.opsets.complete
+    ended = {
+        op
+        for op in _decomposed_ops()
+        if _runs(target, op, complete) and not _runs(target, op, opset)
+    }
+    members = nodes(model.graph) if opset > complete else []
+    return [node for node in members if op_name(node) in ended]
 
 
-def replace_unsupported(model: ir.Model, unsupported: list[ir.Node]) -> int:
-    """Write these nodes out in other ops, where that can be done. Returns how many."""
-    replaceable = [
-        n for n in unsupported if can_decompose(n) and element_type(n.inputs[0]) == FLOAT
+def unsupported(model: ir.Model, target: Target) -> list[ir.Node]:
+    """The nodes that have a decomposition, and that the target cannot run even in fp32."""
+    opset, known = opset_of(model), _decomposed_ops()
+    is_late = opset > target.opsets.complete
+    return [
+        node
+        for node in nodes(model.graph)
+        if op_name(node) in known
+        and (
+            (is_late and not node.domain and not _runs(target, node.op_type, opset))
+            or target.quirk(node, FLOAT)
+        )
     ]
-    for node in replaceable:
-        built = DECOMPOSITIONS[node.op_type](Builder.replacing(model, node), node)
-        for old, new in zip(results(node), built, strict=False):
-            take_over(model, old, new.value)
-        remove_node(node)
-    return len(replaceable)
 
 
+def raise_to_write_out(model: ir.Model, target: Target) -> None:
+    """Raise the opset to one in which the unsupported nodes can be written out."""
+    raise_for(model, target, _decomposable(model, unsupported(model, target)).values())
+
+
+def write_out(
+    model: ir.Model, target: Target, chosen: Iterable[ir.Node], journal: Journal | None = None
+) -> int:
+    """Write these nodes in other ops where that can be done, and each Split that would fail.
+
+    Returns zero if nothing changed.
+    """
+    driver, pieces = Driver(model, of_stage(DECOMPOSE), journal), target.limits.split_pieces
+    count = sum(driver.apply(node) is not None for node in chosen)
+    return count + (pieces is not None and limit_pieces(model, Limits(split_pieces=pieces)))
+
+
+def write_out_unsupported(model: ir.Model, target: Target, journal: Journal | None = None) -> int:
+    """For nodes that were added after the opset was settled."""
+    return write_out(model, target, unsupported(model, target), journal)
+
+
+def _decomposed_ops() -> set[str]:
+    return {op for found in of_stage(DECOMPOSE) for op in found.roots}
+
+
+def _decomposable(model: ir.Model, chosen: Collection[ir.Node]) -> dict[ir.Node, int]:
+    """Those that can be written out, with the opset that each needs."""
+    wanted, found = set(chosen), Driver(model, of_stage(DECOMPOSE)).find() if chosen else ()
+    return {m.root: m.rewrite.opset for m in found if m.root in wanted}
+
+
+def _leaving_the_cpu(model: ir.Model, version: int) -> list[ir.Node]:
+    members = nodes(model.graph) if opset_of(model) < 22 <= version else []
+    return [node for node in members if node.op_type in ops.NOT_ON_THE_CPU_FROM_22]
+
+
+@functools.cache
 def _runs(target: Target, op: str, opset: int, dtype: ir.DataType = FLOAT) -> bool:
     """Whether the op has a kernel with its data in ``dtype``."""
     found = signature("", op, opset)

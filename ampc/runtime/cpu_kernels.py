@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from ampc.graph.builder import Builder
-from ampc.graph.edit import copy_model, remove_node, take_over
+from ampc.graph.builder import Tensor
+from ampc.graph.edit import copy_model
 from ampc.graph.ops import NOT_ON_THE_CPU_FROM_22
 from ampc.graph.opset import opset_of, restamp_opset
-from ampc.graph.query import attribute, nodes, op_name, operands
+from ampc.graph.query import attribute, nodes, op_name
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import BOOL, FLOATS
+from ampc.rewrite.driver import Driver
+from ampc.rewrite.match import Match
+from ampc.rewrite.pattern import Ops, Pattern
+from ampc.rewrite.rule import CPU, decomposition, rewrite
 
 
 def with_cpu_kernels(model: ir.Model) -> ir.Model:
@@ -23,11 +27,8 @@ def with_cpu_kernels(model: ir.Model) -> ir.Model:
         return model
     copy = copy_model(model)
     still_lacks = lacks_kernels and not restamp_opset(copy, 21)
-    for node in nodes(copy.graph):
-        if _races(node):
-            _scatter_by_element(copy, node)
-        elif still_lacks and op_name(node) == "RandomUniformLike":
-            _draw_with_dropout(copy, node)
+    rewrites = [scatter_by_element, draw_with_dropout] if still_lacks else [scatter_by_element]
+    Driver(copy, rewrites).sweep()
     return copy
 
 
@@ -39,9 +40,11 @@ def _races(node: ir.Node) -> bool:
     return indices is not None and isinstance(indices[-1], int) and node.outputs[0].dtype in FLOATS
 
 
-def _scatter_by_element(model: ir.Model, node: ir.Node) -> None:
-    b = Builder(model, before=node)
-    data, indices, updates = (b.wrap(value) for value in operands(node))
+@decomposition("scatter-by-element", "ScatterND", stage=CPU)
+def scatter_by_element(m: Match) -> Tensor | None:
+    if not _races(m.root):
+        return None
+    b, (data, indices, updates) = m.b, m.operands
     depth = indices.shape[-1]
     assert isinstance(depth, int)
     sizes, table = b.Shape(data, end=depth), b.Flatten(data, axis=depth)
@@ -51,20 +54,17 @@ def _scatter_by_element(model: ir.Model, node: ir.Node) -> None:
         rows = rows * b.Gather(sizes, [axis]) + b.Gather(places, [axis], axis=1)
     items = b.Flatten(updates, axis=indices.rank - 1)
     spread = b.Expand(rows, b.Shape(items))
-    scattered = b.ScatterElements(table, spread, items, reduction=attribute(node, "reduction"))
-    take_over(model, node.outputs[0], b.Reshape(scattered, b.Shape(data), allowzero=1).value)
-    remove_node(node)
+    scattered = b.ScatterElements(table, spread, items, reduction=m.attribute("reduction"))
+    return b.Reshape(scattered, b.Shape(data), allowzero=1)
 
 
-def _draw_with_dropout(model: ir.Model, noise: ir.Node) -> None:
+def _random_mask(op: Ops, x: Pattern, ratio: Pattern) -> Pattern:
+    return op.GreaterOrEqual(op.RandomUniformLike(x, low=0, high=1).named("noise"), ratio)
+
+
+@rewrite("draw-with-dropout", CPU, _random_mask)
+def draw_with_dropout(m: Match) -> Tensor:
     """``uniform >= ratio`` is a dropout mask, and Dropout does have a CPU kernel."""
-    tests = noise.outputs[0].consumers()
-    is_unit = (attribute(noise, "low", 0), attribute(noise, "high", 1)) == (0, 1)
-    if not is_unit or [op_name(test) for test in tests] != ["GreaterOrEqual"]:
-        return
-    b, seed = Builder(model, before=tests[0]), attribute(noise, "seed")
-    arguments = (operands(noise)[0], operands(tests[0])[1], b.constant(True, BOOL))
-    _, mask = b.multi("Dropout", 2, *arguments, seed=None if seed is None else int(seed))
-    take_over(model, tests[0].outputs[0], mask.value)
-    remove_node(tests[0])
-    remove_node(noise)
+    seed, training = attribute(m.node("noise"), "seed"), m.b.constant(True, BOOL)
+    seed = None if seed is None else int(seed)
+    return m.b.multi("Dropout", 2, m.x, m.ratio, training, seed=seed)[1]

@@ -9,20 +9,19 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ampc.graph.builder import Builder
-from ampc.graph.edit import remove_node, take_over
-from ampc.graph.opset import opset_of
-from ampc.graph.query import attribute, op_name, operands, results
+from ampc.graph.builder import Tensor
+from ampc.graph.query import attribute, operands, results
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import FLOAT, INT64
+from ampc.rewrite.driver import Driver
+from ampc.rewrite.match import Match
+from ampc.rewrite.rule import CPU, decomposition
 
 _EXACT_IN_FP32 = 2**24
 
 
 def speed_up_pools(model: ir.Model) -> None:
-    for node in list(model.graph) if opset_of(model) >= 15 else ():
-        if op_name(node) == "MaxPool" and len(results(node)) == 2 and (image := _tiled(node)):
-            _find_winners_by_pooling(model, node, image)
+    Driver(model, [pool_for_winners]).sweep(lambda node: node.graph is model.graph)
 
 
 def _tiled(pool: ir.Node) -> tuple[int, ...] | None:
@@ -41,10 +40,13 @@ def _tiled(pool: ir.Node) -> tuple[int, ...] | None:
     return image if is_plain and not (image[1] % kernel[0] or image[2] % kernel[1]) else None
 
 
-def _find_winners_by_pooling(model: ir.Model, pool: ir.Node, image: tuple[int, ...]) -> None:
+@decomposition("pool-for-winners", "MaxPool", stage=CPU, opset=15)
+def pool_for_winners(m: Match) -> list[Tensor] | None:
     """Score each maximum by its distance to its window's last element, so that the first wins."""
-    b, (_, height, width) = Builder(model, before=pool), image
-    x, (down, across) = b.wrap(operands(pool)[0]), attribute(pool, "kernel_shape")
+    if len(results(m.root)) < 2 or (image := _tiled(m.root)) is None:
+        return None
+    b, x, (_, height, width) = m.b, m.operands[0], image
+    down, across = m.attribute("kernel_shape")
     window = {"kernel_shape": [down, across], "strides": [down, across]}
     places = np.arange(np.prod(image)).reshape(image)
     lasts = places[:, down - 1 :: down, across - 1 :: across]
@@ -62,7 +64,4 @@ def _find_winners_by_pooling(model: ir.Model, pool: ir.Node, image: tuple[int, .
     )
     farthest = b.MaxPool(b.Equal(x, spread).cast(FLOAT) * distances, **window)
     starts = b.Reshape(b.Range(0, b.Size(x), places.size), [-1, 1, 1, 1])
-    winners = starts + lasts - farthest.cast(INT64)
-    for old, new in zip(pool.outputs, (y, winners), strict=True):
-        take_over(model, old, new.value)
-    remove_node(pool)
+    return [y, starts + lasts - farthest.cast(INT64)]

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import onnx_ir as ir
 
-from ampc.graph import marks
-from ampc.graph.builder import Builder, Tensor
-from ampc.graph.edit import remove_node
-from ampc.graph.query import attribute, describe, name_of, nodes, op_name, operands
-from ampc.graph.tensors import FLOAT
+from ampc.graph.builder import Tensor
+from ampc.graph.query import attribute, describe, nodes, op_name, operands
+from ampc.rewrite.decompositions.norms import batch_norm, normalize_batch
+from ampc.rewrite.driver import Driver
+from ampc.rewrite.match import Match
 from ampc.support.errors import AmpcError
-
-_FP32 = {marks.KEEP_FP32: "it computes batch statistics"}
 
 
 def training_norms(model: ir.Model) -> list[ir.Node]:
@@ -37,32 +37,15 @@ def running_statistics(model: ir.Model) -> list[ir.Value]:
 def decompose_norms(model: ir.Model) -> dict[str, Tensor]:
     """Returns what each running statistic becomes, by its name."""
     updated: dict[str, Tensor] = {}
+
+    def write_out(m: Match) -> list[Tensor]:
+        stored = m.operands[3:]  # a layer that is applied twice moves them twice
+        y, *moved = normalize_batch(m, [updated.get(s.name, s) for s in stored])
+        updated.update(zip((s.name for s in stored), moved, strict=True))
+        return [y, *moved]
+
+    driver = Driver(model, [dataclasses.replace(batch_norm, replace=write_out)])
     for node in training_norms(model):
-        b = Builder.replacing(model, node)
-        exact = b.noting(_FP32)
-        x = b.wrap(operands(node)[0])
-        scale, bias, *running = (exact.wrap(value) for value in operands(node)[1:])
-        axes, per_channel = [0, *range(2, x.rank)], [-1] + [1] * (x.rank - 2)
-
-        wide = exact.wrap(x).cast(FLOAT)
-        mean = exact.ReduceMean(wide, axes, keepdims=0)
-        centered = wide - exact.Reshape(mean, per_channel)
-        variance = exact.ReduceMean(centered * centered, axes, keepdims=0)
-        gain = scale.cast(FLOAT) / exact.Sqrt(variance + attribute(node, "epsilon", 1e-5))
-        y = b.Mul(centered, exact.Reshape(gain, per_channel))
-        y = y + exact.Reshape(bias.cast(FLOAT), per_channel)
-
-        results, momentum = [y.cast(x.dtype)], attribute(node, "momentum", 0.9)
-        for statistic, batch in zip(running, (mean, variance), strict=True):
-            producer = batch.value.producer()
-            assert producer is not None
-            producer.meta[marks.AT_INFERENCE] = statistic.name
-            before = updated.get(statistic.name, statistic)  # a layer may be applied twice
-            after = exact.wrap(before) * momentum + batch.cast(before.dtype) * (1 - momentum)
-            updated[statistic.name] = after
-            results.append(after)
-        for old, new in zip(node.outputs, results, strict=False):
-            if name_of(old):
-                b.replace(old, new)
-        remove_node(node)
+        if driver.apply(node) is None:
+            raise AmpcError(f"the rank of the {describe(node)} is unknown; declare its shape")
     return updated

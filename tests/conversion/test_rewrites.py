@@ -8,7 +8,8 @@ import ampc
 from ampc.graph.io.save import to_proto
 from ampc.graph.opset import obstacle, raise_opset
 from ampc.passes.manager import load_normalized
-from ampc.rewrite.legalize import replace_unsupported
+from ampc.rewrite.legalize import write_out
+from ampc.targets import find_target
 from tests.conversion.judging import convert, normal, run_fp32, run_rounded, with_weights
 from tests.helpers import CASES, case_names, parse, relative_error
 
@@ -159,7 +160,7 @@ def test_ops_that_lose_their_kernels_are_written_out(body):
     model = parse(f"g (float[2, 3, 7, 6] x) => (float[A, B, C, D] y) {{ {body} }}", 22)
     with_weights(model, g=(3,), b=(3,))
     rewritten = load_normalized(model)
-    assert replace_unsupported(rewritten, [rewritten.graph[0]]) == 1
+    assert write_out(rewritten, find_target("cuda"), [rewritten.graph[0]]) == 1
     assert_same(model, to_proto(rewritten), {"x": np.round(normal(2, 3, 7, 6) * 2) / 2})
 
 

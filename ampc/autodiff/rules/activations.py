@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ampc.autodiff.shapes import sum_over
-from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
+from ampc.autodiff.table import Forward, Gradients, gradient_rule
 from ampc.graph.builder import Tensor
 from ampc.graph.query import op_name, produced_by
 from ampc.graph.tensors import scalar_constant
@@ -101,23 +101,6 @@ def gelu(op: Forward, dy: Tensor) -> Gradients:
     u = x * math.sqrt(0.5)
     bell = b.Exp(-u * u)
     return dy * ((b.Erf(u) + u * bell * (2 / math.sqrt(math.pi)) + 1) * 0.5)
-
-
-@expansion("Gelu", "BiasGelu", "FastGelu", domain=_RUNTIME)
-def runtime_gelu(op: Forward) -> Gradients:
-    bias = op.optional(1)
-    form = "tanh" if op.node.op_type == "FastGelu" else None
-    return op.b.Gelu(op.x if bias is None else op.x + bias, approximate=form)
-
-
-@expansion("QuickGelu", domain=_RUNTIME)
-def quick_gelu(op: Forward) -> Gradients:
-    return op.x * op.b.Sigmoid(op.x * op.attribute("alpha", 1.702))
-
-
-@expansion("Mish")
-def mish(op: Forward) -> Gradients:
-    return op.x * op.b.Tanh(op.b.Softplus(op.x))
 
 
 @gradient_rule("Softmax")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 from ampc.autodiff.shapes import assume_shape, unbroadcast
-from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
+from ampc.autodiff.table import Forward, Gradients, gradient_rule
 from ampc.graph import marks
 from ampc.graph.builder import Tensor
 from ampc.graph.query import op_name
@@ -26,11 +25,6 @@ def cast(op: Forward, dy: Tensor) -> Gradients:
 @gradient_rule("Add", "Sum", broadcasts=True)
 def add(op: Forward, dy: Tensor) -> Gradients:
     return [dy] * len(op.inputs)
-
-
-@expansion("Mean")
-def mean(op: Forward) -> Gradients:
-    return functools.reduce(op.b.Add, op.inputs) / len(op.inputs)
 
 
 @gradient_rule("Sub")
@@ -98,7 +92,7 @@ def extremum(op: Forward, dy: Tensor) -> Gradients:
 @gradient_rule("Where", broadcasts=True)
 def where(op: Forward, dy: Tensor) -> Gradients:
     if marks.FILLS_MASK in op.node.meta and "Add" in map(op_name, marks.lineage(op.node)):
-        return None, dy, dy  # as through the Add of a mask that it stands for
+        return None, dy, None  # as through the Add of a mask that it stands for
     return None, op.b.Where(op.x, dy, 0), op.b.Where(op.x, 0, dy)
 
 

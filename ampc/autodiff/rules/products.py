@@ -19,7 +19,7 @@ from ampc.autodiff.shapes import (
     unbroadcast,
     unsqueeze,
 )
-from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
+from ampc.autodiff.table import Forward, Gradients, gradient_rule
 from ampc.graph.builder import Tensor
 
 
@@ -77,16 +77,6 @@ def gemm(op: Forward, dy: Tensor) -> Gradients:
         else b.Gemm(left, dy, transA=1 - flip_left, alpha=alpha)
     )
     return [d_left, d_right, *(unbroadcast(dy, c) * op.attribute("beta", 1.0) for c in bias)]
-
-
-@expansion("FusedMatMul", "TransposeMatMul", domain="com.microsoft")
-def fused_matmul(op: Forward) -> Gradients:
-    factors = []
-    for x, side in zip(op.inputs, "AB", strict=True):
-        if op.attribute(f"transBatch{side}"):
-            x = transpose(x, [*range(1, x.rank - 1), 0, x.rank - 1])
-        factors.append(_swapped(x) if op.attribute(f"trans{side}") and x.rank > 1 else x)
-    return (factors[0] @ factors[1]) * float(op.attribute("alpha", 1.0))
 
 
 @gradient_rule("Einsum")

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ampc.graph import marks, ops
 from ampc.graph.query import nodes, operands
 from ampc.graph.tensors import largest, scalar_constant
+from ampc.precision.mask_fills import adds_its_fill
 from ampc.precision.ranges import Ranges
 from ampc.precision.sites import Site, SiteGraph
 
@@ -41,12 +42,21 @@ class RuleContext:
         return self.ranges.peaks.get(value.name or "") if self.ranges else None
 
     def forward(self, *names: str) -> Iterator[Site]:
-        """Sites of these ops outside the backward pass, where the loss scaler guards the range."""
-        return (site for site in self.site_graph.with_op(*names) if site not in self._backward)
+        """Sites of these ops outside the backward pass, where the loss scaler guards the range.
+
+        The sum that fills a mask is left out too: no 16-bit node ever reads it.
+        """
+        return (site for site in self.site_graph.with_op(*names) if site not in self._exempt)
 
     @functools.cached_property
-    def _backward(self) -> set[Site]:
-        return {s for s in self.site_graph.sites if marks.role(s.node) is marks.Role.BACKWARD}
+    def _exempt(self) -> set[Site]:
+        sites = self.site_graph.sites
+        sums = {
+            operands(s.node)[2].producer()
+            for s in self.site_graph.with_op("Where")
+            if adds_its_fill(s.node)
+        }
+        return {s for s in sites if marks.role(s.node) is marks.Role.BACKWARD or s.node in sums}
 
     def upstream(self, values: Iterable[ir.Value], enter: SiteTest) -> list[Site]:
         """The sites that ``values`` are computed by, as far back as ``enter`` allows."""

@@ -22,6 +22,7 @@ from ampc.graph.tensors import (
     small_constant,
     smallest_normal,
 )
+from ampc.precision.mask_fills import fills_a_mask
 from ampc.precision.rules.base import Findings, RuleContext, is_light, rule
 from ampc.precision.sites import Site
 
@@ -65,7 +66,7 @@ def _constants(context: RuleContext) -> Iterator[tuple[ir.Value, float, str, lis
             stored.append((site.writes[0], ir.Value(const_value=fill)))
     for value, data in stored:
         readers = site_graph.readers.get(value, [])
-        readers = [s for s in readers if s.op != "Where" or not s.node.meta.get(marks.FILLS_MASK)]
+        readers = [s for s in readers if not fills_a_mask(s.node, value)]
         peak = finite_peak(data)
         if peak > context.limit:
             yield value, peak, f"{value.name!r} holds {peak:.3g}, beyond the type's range", readers

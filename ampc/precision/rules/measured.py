@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ampc.graph import marks, ops
+from ampc.graph.query import operands
 from ampc.graph.tensors import smallest_normal
 from ampc.precision.rules.base import Findings, RuleContext, rule
 
@@ -17,8 +18,8 @@ def overflow(context: RuleContext) -> Findings:
     peaks: dict[ir.Value, float | None] = {v: context.peak(v) for v in site_graph.readers}
     for site in site_graph.sites:
         for value in site.writes:
-            if site.node.meta.get(marks.FILLS_MASK):
-                peaks[value] = None
+            if fill := site.node.meta.get(marks.FILLS_MASK):  # calibration saw the fill
+                peaks[value] = peaks.get(operands(site.node)[3 - fill.position])
             elif (peak := context.peak(value)) is not None or site.op not in ops.EXACT:
                 peaks[value] = peak
             else:  # made after calibration, of numbers that were measured

@@ -14,7 +14,8 @@ from ampc.precision.rules.base import (
     scalar_operands,
 )
 from ampc.precision.sites import Site
-from ampc.rewrite.norms import find_norms
+from ampc.rewrite.driver import Driver
+from ampc.rewrite.fusions.norms import layer_norm, rms_norm
 
 _LARGEST_EPSILON = 1.001e-4
 _REDUCTIONS = {"ReduceMean", "ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
@@ -41,9 +42,10 @@ def _leads_on(site: Site) -> bool:
 
 @rule("norm")
 def written_out_norm(context: RuleContext) -> Findings:
-    roots = (site.node for site in context.site_graph.with_op("Sqrt", "Pow"))
-    for norm in find_norms(roots):
-        yield from ((node, f"it is part of a written-out {norm.op}") for node in norm.nodes)
+    if "ReduceMean" in context.site_graph.of_op:
+        for norm in Driver(context.site_graph.model, [layer_norm, rms_norm]).find():
+            op = "LayerNormalization" if norm.rewrite is layer_norm else "RMSNormalization"
+            yield from ((node, f"it is part of a written-out {op}") for node in norm.nodes)
     for site in context.forward("ReduceMean", "ReduceSum"):
         square = context.site_graph.writer.get(site.inputs[0]) if site.inputs else None
         if square is not None and _is_square(square):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ampc.support.config import as_names
 from ampc.support.options.model import option
 
 
@@ -11,20 +12,28 @@ class KeepOpset:
 
 
 @dataclass(frozen=True)
-class Fuse(KeepOpset):
+class Without:
+    without_rewrites: tuple[str, ...] = option(
+        (), "Leave out the rewrite of this name.", read=as_names, flag="--without-rewrite",
+        metavar="NAME",
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Fuse(KeepOpset, Without):
     pass
 
 
 @dataclass(frozen=True)
-class SelectMasks:
+class SelectMasks(Without):
     pass
 
 
 @dataclass(frozen=True)
-class Legalize(KeepOpset):
+class Legalize(KeepOpset, Without):
     pass
 
 
 @dataclass(frozen=True)
-class Simplify:
+class Simplify(Without):
     pass

@@ -5,16 +5,16 @@ Its backward pass is in ops that stock ONNX Runtime lacks, so that is dropped an
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ampc.graph.builder import Builder, Tensor
-from ampc.graph.edit import keep_outputs, remove_node, set_attribute
-from ampc.graph.query import attribute, name_of, nodes, op_name, operands, produced_by
+from ampc.graph.edit import keep_outputs, set_attribute
+from ampc.graph.query import name_of, nodes, op_name, operands, produced_by
 from ampc.graph.shapes.inference import infer_model
 from ampc.graph.tensors import scalar_constant
+from ampc.rewrite.decompositions.activations import quick_gelu, runtime_gelu
+from ampc.rewrite.driver import Driver
 from ampc.support.errors import AmpcError
 
 _ACCUMULATORS = ("com.microsoft.InPlaceAccumulator", "com.microsoft.InPlaceAccumulatorV2")
@@ -29,21 +29,6 @@ _RENAMED = {
 }
 """Standard ops with more outputs for the backward pass: the op, and how many outputs it has."""
 _KEPT_FOR_BACKWARD = ("LayerNormalization", "MaxPool", "SoftmaxCrossEntropyLoss")
-
-
-def _gelu(approximate: str) -> Callable[..., Tensor]:
-    def build(b: Builder, _: ir.Node, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return b.Gelu(x if bias is None else x + bias, approximate=approximate)
-
-    return build
-
-
-_FUSED: dict[str, Callable[..., Tensor]] = {
-    "com.microsoft.Gelu": _gelu("none"),
-    "com.microsoft.BiasGelu": _gelu("none"),
-    "com.microsoft.FastGelu": _gelu("tanh"),
-    "com.microsoft.QuickGelu": lambda b, n, x: x * b.Sigmoid(x * attribute(n, "alpha", 1.702)),
-}
 
 
 @dataclass(frozen=True)
@@ -71,12 +56,7 @@ def strip_backward(model: ir.Model) -> Artifacts | None:
 
 def expand_fused(model: ir.Model) -> None:
     """Write ONNX Runtime's activations as standard ops, which takes opset 20."""
-    for node in nodes(model.graph):
-        if op_name(node) in _FUSED:
-            b = Builder.replacing(model, node)
-            result = _FUSED[op_name(node)](b, node, *map(b.wrap, operands(node)))
-            b.replace(node.outputs[0], result)
-            remove_node(node)
+    Driver(model, [runtime_gelu, quick_gelu]).sweep()
     for domain in set(model.opset_imports) - {"", *(node.domain for node in nodes(model.graph))}:
         del model.opset_imports[domain]
     infer_model(model)

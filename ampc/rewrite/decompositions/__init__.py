@@ -1,0 +1,5 @@
+"""Ways to write one op in others. Each consumer selects those that it needs."""
+
+from ampc.rewrite.decompositions import activations, arithmetic, dropout, norms, pooling
+
+__all__ = ["activations", "arithmetic", "dropout", "norms", "pooling"]

@@ -1,0 +1,28 @@
+"""Means and products."""
+
+from __future__ import annotations
+
+import functools
+
+from ampc.graph.builder import Tensor
+from ampc.rewrite.match import Match
+from ampc.rewrite.rule import decomposition
+
+
+@decomposition("mean", "Mean")
+def mean(m: Match) -> Tensor:
+    return functools.reduce(m.b.Add, m.operands) / len(m.operands)
+
+
+@decomposition("fused-matmul", "com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
+def fused_matmul(m: Match) -> Tensor:
+    factors = []
+    for x, side in zip(m.operands, "AB", strict=True):
+        moves_batch, transposes = m.attribute(f"transBatch{side}"), m.attribute(f"trans{side}")
+        order = list(range(x.rank)) if moves_batch or transposes else []
+        if moves_batch:
+            order = [*order[1:-1], 0, order[-1]]
+        if transposes:
+            order[-2:] = reversed(order[-2:])
+        factors.append(x if order == sorted(order) else m.b.Transpose(x, perm=order))
+    return (factors[0] @ factors[1]) * float(m.attribute("alpha", 1.0))

@@ -1,0 +1,16 @@
+"""Checks that several decompositions share."""
+
+from __future__ import annotations
+
+from ampc.graph.query import element_type
+from ampc.graph.shapes.dims import dims_of
+from ampc.graph.tensors import FLOAT
+from ampc.rewrite.match import Match
+
+
+def is_fp32(m: Match) -> str | None:
+    return None if element_type(m.root.inputs[0]) == FLOAT else "it is not in fp32"
+
+
+def is_ranked_fp32(m: Match) -> str | None:
+    return "its rank is unknown" if dims_of(m.root.inputs[0]) is None else is_fp32(m)

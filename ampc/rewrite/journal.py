@@ -1,0 +1,47 @@
+"""The record of what was rewritten and what was not, and the rewrites to leave out."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from ampc.rewrite.rule import require_known
+
+_JOURNAL = "ampc.journal"
+
+
+class Entry(NamedTuple):
+    rewrite: str
+    nodes: tuple[str, ...]
+    """The names of the matched nodes; the root's is last."""
+    reason: str = ""
+    """Why it was refused."""
+
+
+@dataclass
+class Journal:
+    without: set[str] = field(default_factory=set)
+    """The names of rewrites that must not apply."""
+    applied: list[Entry] = field(default_factory=list)
+    _refused: dict[tuple[str, str], Entry] = field(default_factory=dict)
+
+    def refuse(self, rewrite: str, nodes: Iterable[str], reason: str) -> None:
+        entry = Entry(rewrite, tuple(nodes), reason)
+        self._refused.setdefault((rewrite, entry.nodes[-1]), entry)
+
+    @property
+    def refusals(self) -> list[Entry]:
+        """The matches that stayed, less those of which a part was rewritten after all."""
+        gone = {name for entry in self.applied for name in entry.nodes}
+        return [entry for entry in self._refused.values() if gone.isdisjoint(entry.nodes)]
+
+
+def journal_of(model: ir.Model, without: Collection[str] = ()) -> Journal:
+    """The model's journal. Rewrites that are named here stay out of later passes too."""
+    require_known(without)
+    journal: Journal = model.meta.setdefault(_JOURNAL, Journal())
+    journal.without.update(without)
+    return journal

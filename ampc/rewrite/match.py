@@ -1,0 +1,191 @@
+"""A place where a pattern fits: what a check and a replacement are given."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from ampc.graph import marks
+from ampc.graph.builder import Builder, Tensor
+from ampc.graph.query import attribute, describe, name_of, operands
+from ampc.graph.tensors import scalar_constant
+from ampc.rewrite.pattern import Bindings, Pattern, Variable
+from ampc.rewrite.rule import Rewrite
+from ampc.support.errors import AmpcError, did_you_mean
+
+_FARTHEST_SIBLING = 4
+
+
+@dataclass
+class Scope:
+    """What the matches of one sweep have in common."""
+
+    model: ir.Model
+    warn: Callable[[str], None] = lambda _: None
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+
+
+class Match:
+    """``m["x"]`` is the value of a variable, and ``m.x`` is that as a tensor of ``m.b``."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        rewrite: Rewrite,
+        root: ir.Node,
+        found: Bindings,
+        outputs: Sequence[ir.Value],
+    ) -> None:
+        self.scope, self.rewrite, self.root, self._found = scope, rewrite, root, found
+        self.outputs = outputs
+        """The values that the replacement stands for."""
+        self.anchor = root
+        """The node ahead of which the replacement is built."""
+        self.built: list[ir.Node] = []
+        self.successor: ir.Node | None = None
+        self.replaced: dict[ir.Value, ir.Value] = {}
+        """What became of the outputs, once the replacement is in place."""
+
+    @functools.cached_property
+    def nodes(self) -> list[ir.Node]:
+        """The nodes that are replaced. The root is last."""
+        inner = [node for node, goes in self._found.nodes.items() if goes and node is not self.root]
+        return [*inner, self.root]
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        """What each named size stands for."""
+        return self._found.sizes
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        """The values that the pattern's variables stand for."""
+        return [value for key, value in self._found.values.items() if type(key) is Variable]
+
+    def get(self, name: str) -> ir.Value | None:
+        """None for a name that only another alternative has."""
+        return self._found.values.get(name)
+
+    def __getitem__(self, name: str) -> ir.Value:
+        if (value := self.get(name)) is None:
+            known = [key for key in self._found.values if isinstance(key, str)]
+            raise AmpcError(f"the match has no value {name!r}{did_you_mean(name, known)}")
+        return value
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self.b.wrap(self[name])
+
+    def node(self, name: str) -> ir.Node:
+        """The producer of a named value."""
+        node = self[name].producer()
+        if node is None:
+            raise AmpcError(f"no node computes {name!r}")
+        return node
+
+    def number(self, name: str) -> float:
+        number = scalar_constant(self[name])
+        if number is None:
+            raise AmpcError(f"{name!r} is not a constant of one element")
+        return number
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """Of the root."""
+        return attribute(self.root, name, default)
+
+    @property
+    def operands(self) -> list[Tensor]:
+        """Those of the root that are present."""
+        return [self.b.wrap(value) for value in operands(self.root)]
+
+    @functools.cached_property
+    def b(self) -> Builder:
+        """Builds nodes that have the marks of those replaced, and a user's choices for them."""
+        b = Builder.replacing(self.scope.model, *self.nodes)
+        b.before, b.built = self.anchor, self.built
+        return b
+
+    def amended(self, *inputs: Any, notes: dict[str, Any] | None = None) -> Tensor:
+        """The root on other operands or with more marks. It stays the same node to the user."""
+        result = self.b.op(self.root.op_type, *inputs, **self.root.attributes)
+        self.successor = self.built[-1]
+        self.successor.meta.clear()
+        self.successor.meta.update({**self.root.meta, **(notes or {})})
+        return result
+
+    def once(self, key: Hashable, build: Callable[[], Tensor]) -> Tensor:
+        """A value that this rewrite's later matches in the same graph can use too."""
+        memo, key = self.scope.memo, (self.rewrite, self.root.graph, key)
+        if key not in memo or memo[key].graph is None:
+            memo[key] = build().value
+        return self.b.wrap(memo[key])
+
+
+def matches(scope: Scope, rewrite: Rewrite, root: ir.Node) -> Iterator[Match]:
+    """Each way in which the pattern fits with this root, whether or not it may be replaced."""
+    first, *others = rewrite.outputs
+    start = Bindings(scope.model.opset_imports, rewrite.stage.fuses)
+    for found in first.match(root.outputs[0], start):
+        if not others:
+            yield Match(scope, rewrite, root, found, root.outputs)
+            continue
+        for whole, outputs in _with_outputs(others, found, [root.outputs[0]]):
+            yield Match(scope, rewrite, root, whole, outputs)
+
+
+def _with_outputs(
+    patterns: Sequence[Pattern], found: Bindings, outputs: list[ir.Value]
+) -> Iterator[tuple[Bindings, list[ir.Value]]]:
+    if not patterns:
+        yield found, outputs
+        return
+    for value in _nearby(found):
+        if value not in outputs and found.source(value)[0] is value:
+            for more in patterns[0].match(value, found):
+                yield from _with_outputs(patterns[1:], more, [*outputs, value])
+
+
+def _nearby(found: Bindings) -> Iterator[ir.Value]:
+    """Where another output may be: inside the match, or a little past one of its inputs."""
+    seen = dict.fromkeys(value for node in found.nodes for value in node.outputs)
+    yield from seen
+    level = [value for value in found.values.values() if value.const_value is None]
+    for _ in range(_FARTHEST_SIBLING):
+        after = (v for value in level for node in value.consumers() for v in node.outputs)
+        level = [value for value in dict.fromkeys(after) if value not in seen]
+        seen.update(dict.fromkeys(level))
+        yield from level
+
+
+def objection(m: Match) -> str | None:
+    """Why the match cannot be replaced: first for what holds of any rewrite, then by its check."""
+    for node in m._found.nodes or m.nodes:
+        if marks.AT_INFERENCE in node.meta.data:
+            return f"the {describe(node)} computes something else outside training"
+    if len(m.nodes) > 1 and (why := _entanglement(m)):
+        return why
+    return m.rewrite.check(m) if m.rewrite.check else None
+
+
+def _entanglement(m: Match) -> str | None:
+    inside, inputs = set(m.nodes), m.inputs
+    for node in m.nodes[:-1]:
+        if node.graph is not m.root.graph:
+            return f"the {describe(node)} is in another graph"
+        if marks.role(node) != marks.role(m.root):
+            return f"the {describe(node)} is in another part of the step"
+        for value in node.outputs:
+            if value in inputs:
+                return f"{name_of(value)!r} is both computed by the pattern and an input of it"
+            if value in m.outputs:
+                continue
+            if value.is_graph_output():
+                return f"{name_of(value)!r} is an output of the graph"
+            if reader := next((n for n in value.consumers() if n not in inside), None):
+                return f"{name_of(value)!r} is also read by the {describe(reader)}"
+    return None

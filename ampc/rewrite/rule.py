@@ -1,0 +1,100 @@
+"""What a rewrite is, and the registry of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ampc.graph.builder import Tensor
+from ampc.rewrite.pattern import OPS, Pattern, trace
+from ampc.support.errors import AmpcError, did_you_mean
+
+if TYPE_CHECKING:
+    from ampc.rewrite.match import Match
+
+Results = Tensor | Sequence[Tensor | None] | None
+Check = Callable[["Match"], str | None]
+Replacement = Callable[["Match"], Results]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A set of rewrites that run together, and how the driver treats them."""
+
+    name: str
+    fuses: bool = False
+    """Start from the last node, so that the largest match wins; see through casts that change
+    nothing; and hold the replacement to the type and shape of what it replaces."""
+    keeps_names: bool = True
+    """Every result stays under its name, through a copy if need be. Otherwise only those do that
+    are known outside the graph, and replaced nodes are left for the caller to prune."""
+
+
+FUSE = Stage("fuse", fuses=True)
+MASKS = Stage("masks")
+DECOMPOSE = Stage("decompose")
+GRADIENT = Stage("gradient")
+"""Decompositions that serve only to give a node a gradient."""
+CPU = Stage("cpu")
+"""Other ways to compute a node, for running it on the CPU provider."""
+SIMPLIFY = Stage("simplify", keeps_names=False)
+CLEAN = Stage("clean", keeps_names=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Rewrite:
+    name: str
+    stage: Stage
+    outputs: tuple[Pattern, ...]
+    """The first is the root's result. With no others, all of the root's results are replaced."""
+    replace: Replacement
+    """Builds what stands for the results. None leaves the graph as it is."""
+    check: Check | None = None
+    """Returns why the match must stay as it is, or None."""
+    opset: int = 1
+    """The oldest in which the replacement can be written."""
+
+    @property
+    def roots(self) -> Collection[str]:
+        """The ops that a match may end in, if the pattern names any."""
+        return self.outputs[0].roots() or ()
+
+
+REWRITES: dict[str, Rewrite] = {}
+"""Where two match at one node, the earlier is tried first."""
+
+
+def rewrite(
+    name: str,
+    stage: Stage,
+    pattern: Callable[..., Any],
+    *,
+    check: Check | None = None,
+    opset: int = 1,
+) -> Callable[[Replacement], Rewrite]:
+    """Register the decorated function as the replacement of ``pattern(op, *variables)``."""
+
+    def register(replace: Replacement) -> Rewrite:
+        assert name not in REWRITES, name
+        REWRITES[name] = Rewrite(name, stage, trace(pattern), replace, check, opset)
+        return REWRITES[name]
+
+    return register
+
+
+def decomposition(
+    name: str, *op_names: str, check: Check | None = None, opset: int = 1, stage: Stage = DECOMPOSE
+) -> Callable[[Replacement], Rewrite]:
+    """Register a way to write one node in other ops."""
+    return rewrite(name, stage, lambda _: OPS.one_of(*op_names)(...), check=check, opset=opset)
+
+
+def of_stage(stage: Stage) -> list[Rewrite]:
+    return [found for found in REWRITES.values() if found.stage is stage]
+
+
+def require_known(names: Iterable[str]) -> None:
+    for name in names:
+        if name not in REWRITES:
+            raise AmpcError(f"there is no rewrite {name!r}{did_you_mean(name, REWRITES)}")

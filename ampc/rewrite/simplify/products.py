@@ -1,0 +1,68 @@
+"""Transposes and sums that a Gemm can do by itself."""
+
+from __future__ import annotations
+
+from ampc.graph import marks
+from ampc.graph.builder import Tensor
+from ampc.graph.query import (
+    attribute,
+    op_name,
+    operands,
+    produced_by,
+)
+from ampc.graph.shapes.dims import dims_of
+from ampc.graph.shapes.symbolic import known_ints
+from ampc.graph.tensors import FLOATS
+from ampc.rewrite.match import Match
+from ampc.rewrite.pattern import ANYTHING, Ops, Pattern
+from ampc.rewrite.rule import SIMPLIFY, rewrite
+from ampc.rewrite.simplify.views import order_of
+
+
+def _transposed_gemm(op: Ops, left: Pattern, right: Pattern) -> Pattern:
+    return op.Transpose(op.Gemm(left, right).named("product"))
+
+
+@rewrite("transposed-product", SIMPLIFY, _transposed_gemm)
+def transposed_product(m: Match) -> Tensor | None:
+    gemm = m.node("product")
+    if order_of(m.root) != [1, 0]:
+        return None
+    flips = {"transA": 1 - attribute(gemm, "transB", 0), "transB": 1 - attribute(gemm, "transA", 0)}
+    m.b.notes[marks.ORIGINS] = marks.lineage(gemm)
+    return m.b.Gemm(m.right, m.left, alpha=attribute(gemm, "alpha"), **flips)
+
+
+def _product_of_a_transpose(op: Ops, x: Pattern) -> Pattern:
+    product, flipped = op.one_of("Gemm", "MatMul"), op.Transpose(x).shared().named("flipped")
+    return product(flipped, ...) | product(ANYTHING, flipped, ...)
+
+
+@rewrite("transposed-factor", SIMPLIFY, _product_of_a_transpose, opset=11)
+def transposed_factor(m: Match) -> Tensor | None:
+    factors = operands(m.root)
+    if factors[0].dtype not in FLOATS or any(len(dims_of(x) or ()) != 2 for x in factors[:2]):
+        return None
+    if order_of(m.node("flipped")) != [1, 0]:
+        return None
+    index = factors.index(m["flipped"])
+    factors[index], flag = m["x"], ("transA", "transB")[index]
+    return m.b.Gemm(*factors, **{**m.root.attributes, flag: 1 - m.attribute(flag, 0)})
+
+
+@rewrite("bias-gradient", SIMPLIFY, lambda op, x, axes: op.ReduceSum(x, axes, keepdims=0))
+def bias_gradient(m: Match) -> Tensor | None:
+    """The column sums of a matrix that a Gemm reads: two launches on CUDA, but one as a Gemm."""
+    dims = dims_of(m["x"])
+    if marks.role(m.root) != marks.Role.BACKWARD or not dims or len(dims) < 3:
+        return None
+    follows_product = any(
+        op_name(origin) == "Add" and any(produced_by(value, "MatMul") for value in origin.inputs)
+        for origin in marks.lineage(m.root)[1:2]
+    )
+    if not follows_product or known_ints(m["axes"]) != list(range(len(dims) - 1)):
+        return None
+    b = m.b
+    rows = b.Flatten(m.x, axis=-1)
+    ones = b.Expand(b.constant(1, rows.dtype), b.vector(1, b.size(rows, 0)))
+    return b.Reshape(b.Gemm(ones, rows), [-1])
