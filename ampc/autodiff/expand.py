@@ -32,7 +32,7 @@ def expand(model: ir.Model, node: ir.Node, warn: Callable[[str], None]) -> dict[
 def infer_missing(model: ir.Model, node: ir.Node) -> None:
     """An expansion may reveal the rank of a result, and so of all that follows from it."""
     if any(value.shape is None for value in results(node)):
-        Inference(model.opset_imports, trust_annotations=True).node(node)
+        Inference(model.opset_imports).node(node)
 
 
 @rewrite("function-body", GRADIENT, lambda op: ANYTHING)

@@ -236,7 +236,13 @@ class Builder:
         dims = dims_of(tensor.value)
         if dims is not None and all(isinstance(dim, int) for dim in dims[start:end]):
             return self.constant(list(dims[start:end]), INT64)
-        return self.Shape(tensor, start=start or None, end=end)
+        opset = self.model.opset_imports[""]
+        if opset >= 15 or (not start and end is None):
+            return self.Shape(tensor, start=start or None, end=end)
+        whole, ends = self.Shape(tensor), [2**63 - 1 if end is None else end]
+        if opset < 10:
+            return self.Slice(whole, starts=[start], ends=ends)
+        return self.Slice(whole, [start], ends)
 
     def size(self, tensor: Tensor, axis: int) -> Tensor:
         """One size, as a vector of one."""

@@ -10,7 +10,6 @@ from ampc.graph.control_flow import Read
 from ampc.graph.edit import fresh_name, hand_over_name, set_attribute, set_element_type
 from ampc.graph.query import attribute, name_of
 from ampc.graph.schemas import onnx_schema
-from ampc.graph.shapes.inference import INFERRED_SHAPE
 from ampc.graph.tensors import FLOAT, SMALL, dtype_name, is_constant, retyped
 from ampc.precision.mask_fills import settle_mask_fills
 from ampc.precision.plan import Plan
@@ -76,7 +75,6 @@ def _supply(model: ir.Model, value: ir.Value, dtype: ir.DataType, reads: list[Re
     copy = ir.val("", dtype, value.shape)
     if any(read.owner is model.graph for read in reads):
         hand_over_name(model, value, copy, f"/{dtype_name(value.dtype or FLOAT)}")
-        value.shape = value.meta.get(INFERRED_SHAPE, value.shape)
     else:
         copy.name = fresh_name(model, f"{stem}/{dtype_name(dtype)}")
     if tensor is not None and is_constant(value) and tensor.size <= SMALL:

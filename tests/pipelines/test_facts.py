@@ -1,5 +1,6 @@
 """Whatever the order of the passes, nothing stale is reported or acted on."""
 
+import dataclasses
 import random
 
 import numpy as np
