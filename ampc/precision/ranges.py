@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-DEFAULT_HEADROOM = 4.0
-
 
 @dataclass(frozen=True)
 class Ranges:
@@ -13,5 +11,5 @@ class Ranges:
     """The largest finite magnitude of each float tensor, by name, over all batches."""
     batches: int
     synthetic: bool
-    headroom: float = DEFAULT_HEADROOM
+    headroom: float
     """A tensor that comes within this factor of the type's largest number stays fp32."""

@@ -15,7 +15,8 @@ from ampc.graph.tensors import FLOAT, LOW, Array, convert_array
 from ampc.runtime import providers
 from ampc.runtime.cpu_pooling import speed_up_pools
 from ampc.runtime.devices import Device
-from ampc.runtime.emulate import emulated, holds_low, seed_random_ops
+from ampc.runtime.emulate import emulated, holds_low
+from ampc.runtime.seeds import seed_random_ops
 from ampc.runtime.session import open_session, runtime_errors
 
 _ALIGNMENT = 64  # as ONNX Runtime aligns its own tensors
@@ -29,7 +30,7 @@ class Buffer:
         self._host: Array | None = None
         if device.emulates:
             self._host = _aligned(FLOAT if dtype in LOW else dtype, self.shape)
-            self.value = _wrapped(self._host)
+            self.value = wrapped(self._host)
         else:
             with runtime_errors("allocating on the device"):
                 allocate = (
@@ -45,7 +46,7 @@ class Buffer:
             return self._host
         array = np.empty(self.shape, self.dtype.numpy())
         with runtime_errors("copying from the device"):
-            _copy(self.value, _wrapped(array))
+            _copy(self.value, wrapped(array))
         return array
 
     def write(self, data: Any) -> None:
@@ -56,7 +57,7 @@ class Buffer:
             self._host[...] = array
         else:
             with runtime_errors("copying to the device"):
-                _copy(_wrapped(np.require(array, requirements="C")), self.value)
+                _copy(wrapped(np.require(array, requirements="C")), self.value)
 
     def number(self) -> float:
         return float(self.read().item())
@@ -106,7 +107,7 @@ class Program:
     def _fed(self, name: str, item: Buffer | Array) -> Any:
         if isinstance(item, Buffer):
             return item.value
-        return _wrapped(convert_array(item, FLOAT) if name in self._widened else item)
+        return wrapped(convert_array(item, FLOAT) if name in self._widened else item)
 
 
 def _copy(source: Any, destination: Any) -> None:
@@ -116,7 +117,7 @@ def _copy(source: Any, destination: Any) -> None:
         destination.update_inplace(source)
 
 
-def _wrapped(array: Array) -> Any:
+def wrapped(array: Array) -> Any:
     """An OrtValue over the array's own memory: the only way in and out for bfloat16."""
     dtype = ir.DataType.from_numpy(array.dtype)
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, int(dtype))

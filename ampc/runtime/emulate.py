@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ampc.autodiff.expand import expand
 from ampc.graph import ops
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.edit import (
@@ -27,12 +28,20 @@ from ampc.graph.edit import (
     value_like,
 )
 from ampc.graph.opset import obstacle, opset_of, raise_opset
-from ampc.graph.query import attribute, describe, element_type, nodes, op_name, values
+from ampc.graph.query import (
+    attribute,
+    describe,
+    element_type,
+    nodes,
+    op_name,
+    operands,
+    results,
+    values,
+)
 from ampc.graph.tensors import FLOAT, LOW, convert_array, retyped
-from ampc.runtime.seeds import seed_random_ops as seed_random_ops
 from ampc.support.errors import AmpcError
 from ampc.targets import Target
-from ampc.targets.arithmetic import Formula, Kernel
+from ampc.targets.arithmetic import Arithmetic, Formula, Holds, Kernel
 
 DITHER = "ampc/dither"
 _OPSET_OF_FORMULAS = 18
@@ -74,23 +83,29 @@ def emulated(model: ir.Model, target: Target, dithered: bool = False) -> ir.Mode
     return copy
 
 
+def _special(model: ir.Model, target: Target) -> dict[ir.Node, Arithmetic]:
+    low = (
+        node for node in nodes(model.graph) if element_type(next(iter(results(node)), None)) in LOW
+    )
+    found = ((node, target.arithmetic(node)) for node in low)
+    return {node: how for node, how in found if how.formula or Holds.EVERY_STEP in how.holds}
+
+
 def _formulas(model: ir.Model, target: Target) -> dict[ir.Node, Formula]:
-    """Those that ``model`` needs. Raises its opset to the one that they are written for."""
-    found = {
-        node: formula
-        for node in nodes(model.graph)
-        if node.outputs and element_type(node.outputs[0]) in LOW
-        if (formula := target.arithmetic(node).formula)
-    }
-    if not found or opset_of(model) >= _OPSET_OF_FORMULAS:
-        return found
-    if why := obstacle(model, _OPSET_OF_FORMULAS):
-        raise AmpcError(
-            f"the 16-bit {describe(next(iter(found)))} cannot be emulated, since {why}; "
-            "export the model at a newer opset"
-        )
-    raise_opset(model, _OPSET_OF_FORMULAS)
-    return _formulas(model, target)
+    """Those that ``model`` needs. Raises it to their opset, and writes out its stepwise ops."""
+    found = _special(model, target)
+    if found and opset_of(model) < _OPSET_OF_FORMULAS:
+        if why := obstacle(model, _OPSET_OF_FORMULAS):
+            raise AmpcError(
+                f"the 16-bit {describe(next(iter(found)))} cannot be emulated, since {why}; "
+                "export the model at a newer opset"
+            )
+        raise_opset(model, _OPSET_OF_FORMULAS)
+        found = _special(model, target)
+    for node, how in found.items():
+        if how.formula is None and all(value.shape is not None for value in operands(node)):
+            expand(model, node, lambda _: None)
+    return {node: how.formula for node, how in found.items() if how.formula}
 
 
 class _Rounding(Builder):

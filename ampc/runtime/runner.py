@@ -1,7 +1,8 @@
-"""Running a model for its numbers: truly on a GPU, and by emulation on the CPU."""
+"""Running a model to compare its numbers: fp32 in and out, and the same noise each time."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +10,11 @@ import onnx_ir as ir
 
 from ampc.graph.builder import Builder
 from ampc.graph.edit import copy_model, hand_over_name, make_input, set_element_type
-from ampc.graph.query import element_type, graphs, name_of
-from ampc.graph.tensors import FLOAT, FLOATS, LOW, SMALL, Array, convert_array
+from ampc.graph.query import element_type, graphs
+from ampc.graph.tensors import FLOAT, FLOATS, LOW, SMALL, Array
 from ampc.runtime.devices import Device
 from ampc.runtime.emulate import emulated, holds_low
-from ampc.runtime.seeds import seed_random_ops
-from ampc.runtime.session import open_session, run_within, runtime_errors
+from ampc.runtime.executor import Executor
 
 Feeds = Mapping[str, Any]
 
@@ -46,41 +46,23 @@ class Runner:
         self, model: ir.Model, device: Device, *, prepared: bool = False, as_written: bool = False
     ) -> None:
         """``prepared`` says that ``model`` came from ``runnable`` and may be changed."""
-        self._model = model if prepared else runnable(model, device)
-        self._device = device
-        # Emulation must run as written; on a GPU the point is to see the provider's own fusions.
-        self._as_written = as_written or device.emulates
-        self._is_random = seed_random_ops(self._model, 0)
-        self._inputs = {name_of(value): element_type(value) for value in self._model.graph.inputs}
-        self._weights = _feed_weights(self._model) if device.emulates else {}
-        self._session = self._open()
-        self._has_run = False
-
-    def _open(self) -> Any:
-        return open_session(self._model, self._device, as_written=self._as_written)
+        model = model if prepared else runnable(model, device)
+        self._weights = _feed_weights(model) if device.emulates else {}
+        # On a GPU the point is to see the provider's own fusions.
+        self._open = functools.partial(
+            Executor,
+            model,
+            device,
+            "the model fails on these inputs",
+            as_written=as_written or device.emulates,
+        )
+        self._executor, self._has_run = self._open(), False
 
     def run(self, feeds: Feeds, time_limit: float | None = None) -> dict[str, Any]:
-        if self._is_random and self._has_run:  # generators live in the session
-            self._session = self._open()
+        if self._executor.is_random and self._has_run:  # generators live in the session
+            self._executor = self._open()
         self._has_run = True
-        given = {
-            name: convert_array(item, FLOAT)
-            if self._inputs[name] == FLOAT and _is_array(item)
-            else item
-            for name, item in feeds.items()
-            if name in self._inputs
-        }
-        names = [name_of(value) for value in self._model.graph.outputs]
-        with runtime_errors("the model fails on these inputs"):
-            if time_limit is None:
-                results = self._session.run(names, self._weights | given)
-            else:
-                results = run_within(time_limit, self._session, names, self._weights | given)
-        return dict(zip(names, results, strict=True))
-
-
-def _is_array(item: Any) -> bool:
-    return hasattr(item, "dtype")
+        return self._executor.run({**self._weights, **feeds}, time_limit)
 
 
 def _feed_weights(model: ir.Model) -> dict[str, Array]:

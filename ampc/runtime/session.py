@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -34,17 +33,6 @@ def runtime_errors(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise RunError(f"{what}: {one_line(error)}") from error
-
-
-def run_within(seconds: float, session: Any, outputs: list[str], feeds: dict[str, Any]) -> Any:
-    """``session.run``, which fails rather than go on for longer."""
-    options = ort.RunOptions()
-    timer = threading.Timer(seconds, setattr, (options, "terminate", True))
-    timer.start()
-    try:
-        return session.run(outputs, feeds, options)
-    finally:
-        timer.cancel()
 
 
 def open_session(model: ir.Model, device: Device, *, as_written: bool = False) -> Any:

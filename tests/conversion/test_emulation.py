@@ -99,14 +99,16 @@ def test_random_ops_have_no_cpu_kernel_from_opset_22_yet_are_emulated():
     assert 0.3 < run_rounded(model, fed(*[0] * 64))["y"].mean() < 0.7
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("webgpu", marks=pytest.mark.webgpu)],
+)
 @pytest.mark.parametrize(
     "body", ["s = Mul(h, h) r = Div(s, h)", "r = Softmax(h)", "r = ReduceMean(h)"]
 )
-def test_emulation_agrees_with_a_real_gpu(body):
+def test_emulation_agrees_with_real_kernels(body, name):
     model, feeds = load_normalized(in_low(body, opset=21)), fed(0.1, -3, 7.3, 300)
     real, emulated = (
-        Runner(model, resolve_device("cuda", "cuda")).run(feeds),
-        Runner(model, emulating()).run(feeds),
+        Runner(model, device).run(feeds) for device in (resolve_device(name, name), emulating(name))
     )
     np.testing.assert_allclose(real["y"], emulated["y"], rtol=2e-3, atol=1e-7)

@@ -17,6 +17,31 @@ _ERF_SCALE = 0.3275911
 _ERF_POLYNOMIAL = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 
 
+def exp(x: Tensor) -> Tensor:
+    return x.builder.Pow(2.0, x * math.log2(math.e))
+
+
+def sinh(x: Tensor) -> Tensor:
+    return (exp(x) - exp(-x)) * 0.5
+
+
+def cosh(x: Tensor) -> Tensor:
+    return (exp(x) + exp(-x)) * 0.5
+
+
+def asinh(x: Tensor) -> Tensor:
+    b = x.builder
+    return b.Sign(x) * b.Log(b.Abs(x) + b.Sqrt(x * x + 1.0))
+
+
+def acosh(x: Tensor) -> Tensor:
+    return x.builder.Log(x + x.builder.Sqrt(x * x - 1.0))
+
+
+def atanh(x: Tensor) -> Tensor:
+    return x.builder.Log((1.0 + x) / (1.0 - x)) * 0.5
+
+
 def erf(x: Tensor) -> Tensor:
     b = x.builder
     size = b.Abs(x)
@@ -83,7 +108,7 @@ def sign_without_nan(k: Kernel) -> Tensor:
 
 def softmax(k: Kernel) -> Tensor:
     x, b, axis = k.operand(0), k.low, [k.attribute("axis", -1)]
-    powers = b.Exp(x - b.ReduceMax(x, axis))
+    powers = exp(x - b.ReduceMax(x, axis))
     return powers / b.ReduceSum(powers, axis)
 
 

@@ -22,7 +22,14 @@ _LAYER_NORMS = ops.named(
     "LayerNormalization RMSNormalization SimplifiedLayerNormalization",
     "SkipLayerNormalization SkipSimplifiedLayerNormalization",
 )
+_FUNCTIONS = {
+    "Acosh": activations.acosh, "Asinh": activations.asinh, "Atanh": activations.atanh,
+    "Cosh": activations.cosh, "Erf": activations.erf, "Exp": activations.exp,
+    "Sigmoid": activations.sigmoid, "Sinh": activations.sinh, "Softplus": activations.softplus,
+    "Tanh": activations.tanh,
+}  # fmt: skip
 _FIXED = {
+    **{op: Arithmetic(activations.of_operand(function)) for op, function in _FUNCTIONS.items()},
     **dict.fromkeys(_LAYER_NORMS, Arithmetic(norms.layer_norm, Holds.INVERSE_DEVIATION)),
     **dict.fromkeys(
         ops.named("Gelu", "BiasGelu FastGelu Gelu"),
@@ -33,15 +40,11 @@ _FIXED = {
     ),
     "CumSum": Arithmetic(sums.cumulative_sum, Holds.RUNNING_SUM),
     "Elu": Arithmetic(activations.elu),
-    "Erf": Arithmetic(activations.of_operand(activations.erf)),
     "InstanceNormalization": Arithmetic(
         norms.instance_norm_with_rounded_gain, Holds.INVERSE_DEVIATION
     ),
     "Relu": Arithmetic(activations.relu_without_nan),
-    "Sigmoid": Arithmetic(activations.of_operand(activations.sigmoid)),
     "Softmax": Arithmetic(activations.softmax),
-    "Softplus": Arithmetic(activations.of_operand(activations.softplus)),
-    "Tanh": Arithmetic(activations.of_operand(activations.tanh)),
     "com.microsoft.QuickGelu": Arithmetic(activations.quick_gelu),
 }
 
@@ -62,11 +65,8 @@ def arithmetic(node: ir.Node) -> Arithmetic:
         return Arithmetic(sums.reduction(sums.in_lanes(_LANES)), holds, divisor)
     if op == "BatchNormalization":
         return Arithmetic(norms.batch_norm, constants={"epsilon": norms.epsilon_of(node)})
-    if op == "Resize" and attribute(node, "mode") == "linear":
-        return Arithmetic(activations.rounded_times(4))
     if op in ("ScatterND", "ScatterElements") and attribute(node, "reduction") in ("add", "mul"):
-        is_added = (op, attribute(node, "reduction")) == ("ScatterND", "add")
-        return Arithmetic(sums.scatter_add if is_added else None, Holds.RUNNING_SUM)
+        return Arithmetic(holds=Holds.RUNNING_SUM)
     return _FIXED.get(op, IN_FP32)
 
 

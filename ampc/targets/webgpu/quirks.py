@@ -22,6 +22,10 @@ def quirk(node: ir.Node, dtype: ir.DataType) -> str | None:
         return "its 16-bit kernel fails in cubic mode"
     if op == "ConvTranspose" and not _has_exact_positions(node):
         return f"its 16-bit kernel counts positions in fp16, which is exact only to {_EXACT}"
+    if op == "ThresholdedRelu":
+        return "its 16-bit kernel fails"
+    if op == "ScatterND" and attribute(node, "reduction", "none") != "none":
+        return "its 16-bit kernel takes no reduction"
     if ops.is_random(node):
         return "random numbers cannot be drawn in 16 bits"
     return None

@@ -1,0 +1,1 @@
+"""Holding the emulator to a device's real kernels, op by op."""
