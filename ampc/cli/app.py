@@ -41,7 +41,8 @@ def _root(
     """An automatic mixed precision compiler for ONNX."""
 
 
-def _build() -> typer.Typer:
+def _build(arguments: Sequence[str]) -> typer.Typer:
+    """Only a command that is named gets its flags, since reading them all slows every start."""
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -50,7 +51,8 @@ def _build() -> typer.Typer:
     )
     app.callback()(_root)
     for name in COMMANDS:
-        app.command(name)(importlib.import_module(f"ampc.cli.{name.replace('-', '_')}").command)
+        command = importlib.import_module(f"ampc.cli.{name.replace('-', '_')}").command
+        app.command(name, help=command.__doc__)(command if name in arguments else lambda: None)
     return app
 
 
@@ -113,7 +115,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _spread([str(word) for word in (sys.argv[1:] if argv is None else argv)])
     try:
         with _terminal_manners():
-            _build()(arguments, prog_name="ampc")
+            _build(arguments)(arguments, prog_name="ampc")
     except SystemExit as stop:
         return int(stop.code or 0)
     except KeyboardInterrupt:

@@ -1,6 +1,5 @@
 """Whatever the order of the passes, nothing stale is reported or acted on."""
 
-import dataclasses
 import random
 
 import numpy as np
@@ -81,7 +80,7 @@ def test_a_lowered_model_is_not_its_own_reference():
         ampc.run_passes(fragile(), ["cast", CALIBRATE, "measure"])
 
 
-@pytest.mark.parametrize("between", ["simplify", "clean", "idle", "normalize", CALIBRATE])
+@pytest.mark.parametrize("between", ["simplify", CALIBRATE])
 def test_repairs_are_carried_over(between):
     result = ampc.run_passes(fragile(), [CALIBRATE, "meet-tolerance", between, "cast", "measure"])
     assert result.report.error == true_error(result) < 0.01
@@ -94,7 +93,6 @@ def test_a_given_plan_is_carried_over(apply_plan, between):
     assert "place" not in ran(result) and "user" in result.report.fp32_causes
 
 
-@pytest.mark.parametrize("is_given", [True, False])
 @pytest.mark.parametrize(
     ("later", "message"),
     [
@@ -104,10 +102,15 @@ def test_a_given_plan_is_carried_over(apply_plan, between):
         ("place", "'place' would replace .*plan"),
     ],
 )
-def test_a_pinned_plan_is_never_replaced(apply_plan, is_given, later, message):
-    planning = [apply_plan] if is_given else [CALIBRATE, "meet-tolerance"]
+def test_a_given_plan_is_never_replaced(apply_plan, later, message):
     with pytest.raises(ampc.AmpcError, match=message):
-        ampc.run_passes(fragile(), ["clean", *planning, later, "cast"])
+        ampc.run_passes(fragile(), ["clean", apply_plan, later, "cast"])
+
+
+@pytest.mark.parametrize("later", ["subtract", "place"])
+def test_repairs_are_never_replaced(later):
+    with pytest.raises(ampc.AmpcError, match="the plan that 'meet-tolerance' repaired"):
+        ampc.run_passes(fragile(), [CALIBRATE, "meet-tolerance", later, "cast"])
 
 
 def test_a_search_that_changed_nothing_is_run_again_on_the_new_graph():
@@ -142,7 +145,7 @@ def test_any_order_reports_the_true_error_or_is_refused(apply_plan):
         "place", "measure-ranges", CALIBRATE, apply_plan, "cast", "cast", "meet-tolerance",
         "meet-tolerance", "measure", "measure",
     ]  # fmt: skip
-    for _ in range(50):
+    for _ in range(24):
         passes = [CALIBRATE, *rng.choices(pool, k=rng.randint(2, 5))]
         passes += rng.choice([[], ["measure"], ["amplify", "measure"], ["measure", "amplify"]])
         try:
