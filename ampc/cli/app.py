@@ -20,7 +20,17 @@ import ampc
 from ampc.cli.common import print_json
 from ampc.support.errors import AmpcError, AmpcWarning, one_line
 
-COMMANDS = ("convert", "compile", "train", "check", "explain", "run-passes", "regress", "doctor")
+COMMANDS = {
+    "convert": "Lower a model to fp16 or bf16, and show that it is still right.",
+    "compile": "Compile a model into a training step.",
+    "train": "Train with a compiled step.",
+    "check": "Compare any two models under true rounding.",
+    "explain": "Calls per op type and precision, and why nodes are fp32.",
+    "run-passes": "Run a pipeline of your own.",
+    "regress": "Hold a set of models to recorded baselines.",
+    "doctor": "Versions, providers, and what stands between this machine and a GPU.",
+}
+"""Each is the ``command`` of the module of its name."""
 BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 2, 3, 130
 
 _TAKE_SEVERAL = ("--data",)
@@ -42,7 +52,7 @@ def _root(
 
 
 def _build(arguments: Sequence[str]) -> typer.Typer:
-    """Only a command that is named gets its flags, since reading them all slows every start."""
+    """Only a command that is named is imported, since reading all their flags slows every start."""
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -50,9 +60,12 @@ def _build(arguments: Sequence[str]) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_root)
-    for name in COMMANDS:
-        command = importlib.import_module(f"ampc.cli.{name.replace('-', '_')}").command
-        app.command(name, help=command.__doc__)(command if name in arguments else lambda: None)
+    for name, summary in COMMANDS.items():
+        add = app.command(name, short_help=summary)
+        if name in arguments:
+            add(importlib.import_module(f"ampc.cli.{name.replace('-', '_')}").command)
+        else:
+            add(lambda: None)
     return app
 
 

@@ -5,7 +5,6 @@ import onnx
 import pytest
 
 import ampc
-from ampc.report import conversion_view
 from ampc.report.html import training_page
 from models import samples
 from tests.helpers import parse
@@ -125,7 +124,7 @@ def test_ten_thousand_nodes(show, report_of):
 
 
 def test_a_large_graph_is_traced_in_part(show, report_of, monkeypatch):
-    monkeypatch.setattr(conversion_view, "_MOST_TRACED", 3)
+    monkeypatch.setattr("ampc.api.error_growth._MOST_TRACED", 3)
     page = show(report_of(two_islands()))
     assert "one main-graph result in 2" in page.locator("#errors .lead").inner_text()
     assert [row[1] for row in rows(page, "nodes") if row[5]] == ["first", "shrink", "last"]

@@ -24,7 +24,7 @@ class Calibrate:
     )
     device: str = option(
         "auto",
-        "cuda or webgpu, which never fall back, cpu, which emulates, or auto.",
+        "Where to run: cuda or webgpu, which never fall back, or cpu, which emulates.",
         read=lambda word, _: choose_device(word),
     )
 
