@@ -18,6 +18,7 @@ import onnx_ir as ir
 from ampc.graph.io.surgeon import edit_with_graphsurgeon
 from ampc.graph.normalize import normalize
 from ampc.graph.query import values
+from ampc.graph.shapes.declared import forget_proofs
 from ampc.passes.context import Context
 from ampc.passes.registry import BUILT_IN, Pass, add_pass, summary_of
 from ampc.precision.rules import RULES, Findings, RuleContext, rule
@@ -40,8 +41,9 @@ def ir_pass(name: str) -> Callable[[Function], Function]:
     """
 
     def edit(function: Function, context: Context, options: Mapping[str, Any]) -> None:
+        forget_proofs(context.model)
         for value in values(context.model.graph):  # shared, where `value.dtype = ...` would write
-            value.type, value.shape = copy.deepcopy(value.type), _own(value.shape)
+            value.type = copy.deepcopy(value.type)
         returned = function(context.model, **options)
         made = returned.model if isinstance(returned, ir.passes.PassResult) else returned
         if isinstance(made, ir.Model) and made is not context.model:
@@ -49,10 +51,6 @@ def ir_pass(name: str) -> Callable[[Function], Function]:
             context.model = made
 
     return functools.partial(_register_pass, _pass_name(name), edit)
-
-
-def _own(shape: ir.Shape | None) -> ir.Shape | None:
-    return None if shape is None else shape.copy()
 
 
 def graphsurgeon_pass(name: str) -> Callable[[Function], Function]:

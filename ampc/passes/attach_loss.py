@@ -3,7 +3,6 @@ from __future__ import annotations
 from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.registry import register
-from ampc.support.errors import AmpcError
 from ampc.support.options.training import AttachLoss
 from ampc.targets import find_target
 from ampc.training.attaching import attach_loss
@@ -19,8 +18,6 @@ from ampc.training.importing import move_to_opset
 )
 def run(context: Context, options: AttachLoss) -> bool:
     """Write out the loss and the norms, and make the parameters and all other state inputs."""
-    if context.holds(facts.LOSS):
-        raise AmpcError("the pass 'attach-loss' can run only once")
     draft = context.get(facts.PARAMETERS)
     move_to_opset(context.model, find_target(context.settings.target).opsets.complete)
     attach_loss(context.model, context.get(facts.IMPORTED), draft, options, context.warn)

@@ -17,8 +17,8 @@ from ampc.training.selection import choose_parameters
 )
 def run(context: Context, options: ChooseParameters) -> bool:
     """Decide which weights are trained, and keep a copy of the forward model for export."""
-    if context.holds(facts.PARAMETERS):
-        raise AmpcError("the pass 'choose-parameters' can run only once")
+    if context.holds(facts.LOSS):
+        raise AmpcError("the loss is attached already, so the parameters cannot be chosen again")
     imported = context.get(facts.IMPORTED)
     draft = choose_parameters(context.model, imported, options, context.warn, context.note)
     context.put(facts.PARAMETERS, draft)

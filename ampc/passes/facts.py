@@ -69,10 +69,11 @@ MODEL_ERRORS: Fact[Trial] = Fact("model's errors", sources=(BASELINE,))
 MEASUREMENT: Fact[Measurement] = Fact("measurement")
 
 IMPORTED: Fact[Imported] = Fact("imported model", "import-training", lasting=True)
-PARAMETERS: Fact[Draft] = Fact("parameters", "choose-parameters", lasting=True)
+PARAMETERS: Fact[Draft] = Fact("parameters", "choose-parameters")
+"""It expires because, until the loss is attached, a rewrite takes parameters for constants."""
 LOSS: Fact[Draft] = Fact("loss", "loss", lasting=True)
 GRADIENTS: Fact[Draft] = Fact("gradients", "backward", lasting=True)
-"""These three are one draft, at the stages that it goes through."""
+"""The last three are one draft, at the stages that it goes through."""
 SCALER: Fact[Scaler] = Fact("loss scale", "scale-loss", lasting=True)
 UPDATE: Fact[Step] = Fact("update", "update", lasting=True)
 STEP: Fact[Step] = Fact("finished step", "finish-step")

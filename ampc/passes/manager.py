@@ -94,20 +94,26 @@ class _Manager:
             return
         assert fact.provider is not None
         for name in (fact.provider, *self.context.refiners.get(fact, ())):
-            self.run(find_pass(name), self.context.options.get(name, {}), implied=True)
+            self.run(find_pass(name), None)
 
-    def run(self, found: Pass, options: Mapping[str, Any], implied: bool = False) -> None:
+    def run(self, found: Pass, options: Mapping[str, Any] | None) -> None:
+        """Without ``options`` it is implied: it has those it last had, and repeats no member."""
         self._prepare(found)
         started = time.perf_counter()
         for member in found.members:
-            if not (implied and all(map(self.context.holds, member.provides))):
+            if options is not None or not all(map(self.context.holds, member.provides)):
                 self._prepare(member)
-                self._apply(member, {k: v for k, v in options.items() if k in member.options})
+                self._apply(member, self._share(member, options))
                 self._show(member)
         if not found.members:
-            self._apply(found, options)
+            self._apply(found, self._share(found, options))
         self.context.timings.append((found.name, time.perf_counter() - started))
         self._show(found)
+
+    def _share(self, found: Pass, options: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        if options is None:
+            return self.context.options.get(found.name, {})
+        return {name: value for name, value in options.items() if name in found.options}
 
     def _prepare(self, found: Pass) -> None:
         guard_plan(self.context, found)

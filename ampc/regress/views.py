@@ -80,7 +80,8 @@ def as_junit(run: SuiteRun) -> str:
             tag = "error" if verdict.status == BROKEN else "failure"
             fault = ElementTree.SubElement(case, tag, type=verdict.status, message=printable(first))
             fault.text = "\n".join(lines)
-        ElementTree.SubElement(case, "system-out").text = "\n".join([figures(verdict), *lines])
+        shown = [figures(verdict), *lines, run.devices[verdict.name].method]
+        ElementTree.SubElement(case, "system-out").text = "\n".join(shown)
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
 

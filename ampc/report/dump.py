@@ -10,7 +10,6 @@ from typing import Any
 import onnx_ir as ir
 
 from ampc.graph.query import element_type, name_of, op_name
-from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import dtype_name
 
 _MOST_SHOWN = 8
@@ -52,13 +51,18 @@ def _node_lines(node: ir.Node) -> Iterator[str]:
 
 
 def _typed(value: ir.Value) -> str:
-    dtype, dims = element_type(value), dims_of(value)
+    """Shows sizes that are only declared too, as they all are before ``normalize``."""
+    dtype, shape = element_type(value), value.shape
     if dtype is None:
         return name_of(value)
-    sizes = "" if dims is None else f"[{','.join('?' if n is None else str(n) for n in dims)}]"
+    sizes = "" if shape is None else f"[{','.join(map(_size, shape))}]"
     kinds = {ir.SequenceType: "sequence of ", ir.OptionalType: "optional "}
     kind = next((word for kind, word in kinds.items() if isinstance(value.type, kind)), "")
     return f"{name_of(value)}: {kind}{dtype_name(dtype)}{sizes}"
+
+
+def _size(dim: int | ir.SymbolicDim) -> str:
+    return "?" if isinstance(dim, ir.SymbolicDim) and dim.value is None else str(dim)
 
 
 def _setting(attribute: ir.Attr) -> str:

@@ -13,7 +13,7 @@ from ampc.graph.query import name_of, produced_by, values_by_name
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import FLOAT, detached
 from ampc.step.manifest import Objective
-from ampc.support.errors import AmpcError, listing
+from ampc.support.errors import AmpcError
 from ampc.support.options.training import AttachLoss
 from ampc.training import batch_norm, losses
 from ampc.training.draft import Draft
@@ -33,8 +33,6 @@ def attach_loss(
     graph, b = model.graph, Builder(model, prefix="training")
     objective = _objective(imported, options)
     gradients, state, named = imported.gradients, imported.state, imported.values_in(model)
-    if gone := [name for name in draft.changing if name not in graph.initializers]:
-        raise AmpcError(f"a pass after 'choose-parameters' removed {listing(gone)}")
     changing = {name: graph.initializers[name] for name in draft.changing}
     # Rewrites replace values, and keep only the names of outputs.
     others = [] if objective else [name_of(v) for v in graph.outputs if v.producer()]
@@ -76,7 +74,7 @@ def attach_loss(
 
 def _objective(imported: Imported, options: AttachLoss) -> Objective | None:
     """The loss to build, if the model does not compute its own."""
-    kind, prediction = imported.loss_kind, imported.objective
+    kind, prediction = imported.loss_kind, imported.root
     if kind == losses.CROSS_ENTROPY:
         ignored = losses.IGNORE_INDEX if options.ignore_index is None else options.ignore_index
         return Objective(kind, prediction, losses.LABELS, ignored, options.label_smoothing)

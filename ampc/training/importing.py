@@ -29,8 +29,8 @@ from ampc.training.weights import Weights, apply_weights, read_weights, store
 class Imported:
     """What a model turned out to hold. Values are held by name, since passes replace them."""
 
-    objective: str
-    """The loss or, if ``loss_kind`` is set, the prediction that the loss is to judge."""
+    root: str
+    """Where differentiation starts: the loss or, if ``loss_kind`` is set, the prediction."""
     loss_kind: str | None
     gradients: dict[str, str]
     """The model's own, by parameter."""
@@ -45,7 +45,7 @@ class Imported:
     def values_in(self, model: ir.Model) -> dict[str, ir.Value]:
         """The model's values by name, among which are all that this names."""
         named = values_by_name(model.graph)
-        wanted = (self.objective, *self.gradients.values(), *self.state.values())
+        wanted = (self.root, *self.gradients.values(), *self.state.values())
         if gone := [name for name in wanted if name not in named]:
             raise AmpcError(f"a pass after 'import-training' removed {listing(gone)}")
         return named
@@ -66,11 +66,11 @@ def import_model(
     _drop_stored_inputs(model)
     named = values_by_name(model.graph)
     loss = artifacts.loss if artifacts and options.loss == DEFAULT_LOSS else options.loss
-    objective, kind = _resolve_loss(loss, named)
+    root, kind = _resolve_loss(loss, named)
     gradients: dict[str, ir.Value] = {}
     if kind is None:
-        _check_loss(objective)
-        gradients = roles.find_gradients(named, objective, options.grad)
+        _check_loss(root)
+        gradients = roles.find_gradients(named, root, options.grad)
     elif options.grad:
         raise AmpcError(f"the model's own gradients cannot be those of the added loss {kind}")
     if not gradients and not options.state:
@@ -79,7 +79,7 @@ def import_model(
         _store_weights(model, options.weights, gradients, warn)
     _prepare_state(model, options.state, gradients, warn)
     return Imported(
-        objective=name_of(objective),
+        root=name_of(root),
         loss_kind=kind,
         gradients={name: name_of(value) for name, value in gradients.items()},
         state=options.state,

@@ -30,15 +30,15 @@ def choose_parameters(
     note: Callable[[str], None],
 ) -> Draft:
     """A draft whose ``loss`` is still the prediction, if a loss is to be attached."""
-    objective = imported.values_in(model)[imported.objective]
+    root = imported.values_in(model)[imported.root]
     if not imported.gradients:
         tied_weights.tie_transposed_copies(model, note)
-    trained, frozen = _trained_and_frozen(model, imported, objective, options, warn)
+    trained, frozen = _trained_and_frozen(model, imported, root, options, warn)
     statistics = [name_of(value) for value in batch_norm.running_statistics(model)]
     changing = _hoist(model, [*trained, *imported.state, *statistics])
     return Draft(
-        loss=name_of(objective),
-        forward=_forward_model(model, imported, objective),
+        loss=name_of(root),
+        forward=_forward_model(model, imported, root),
         parameters={name: detached(changing[name].const_value) for name in trained},
         changing=tuple(changing),
         frozen=tuple(frozen),
@@ -49,11 +49,11 @@ def choose_parameters(
 def _trained_and_frozen(
     model: ir.Model,
     imported: Imported,
-    objective: ir.Value,
+    root: ir.Value,
     options: ChooseParameters,
     warn: Callable[[str], None],
 ) -> tuple[list[str], list[str]]:
-    stored, reached = stored_values(model), parameters.influences(objective)
+    stored, reached = stored_values(model), parameters.influences(root)
     candidates = {
         name: value
         for name, value in stored.items()
@@ -69,7 +69,7 @@ def _trained_and_frozen(
         default, names = list(imported.artifacts.trainable), [*candidates, *unset]
     else:
         default, names = parameters.default_parameters(candidates), list(candidates)
-        cut_off = parameters.cut_off(stored, objective, reached)
+        cut_off = parameters.cut_off(stored, root, reached)
     known = [*stored, *map(name_of, model.graph.inputs)]
     frozen = select(options.freeze, known, "the freeze", "weight")
     if not imported.gradients and (missing := [name for name in unset if name not in frozen]):
@@ -107,7 +107,7 @@ def _hoist(model: ir.Model, names: Sequence[str]) -> dict[str, ir.Value]:
     return hoisted
 
 
-def _forward_model(model: ir.Model, imported: Imported, objective: ir.Value) -> ir.Model:
+def _forward_model(model: ir.Model, imported: Imported, root: ir.Value) -> ir.Model:
     forward = copy_model(model)
     graph = forward.graph
     named = values_by_name(graph)
@@ -116,11 +116,11 @@ def _forward_model(model: ir.Model, imported: Imported, objective: ir.Value) -> 
         gradients = [own[name] for name in imported.gradients.values()]
         updates = [own[name] for name in imported.state.values()]
         late = roles.descendants(model.graph, gradients)
-        late |= ancestors(gradients) - ancestors([objective])
+        late |= ancestors(gradients) - ancestors([root])
         early = [value for value in model.graph.outputs if value.producer() not in late]
         kept = [v for v in early if v not in (*gradients, *updates)]
-        keep_outputs(graph, (named[name_of(value)] for value in (objective, *kept)))
-    elif imported.artifacts and (known := losses.recognize_loss(objective)):
+        keep_outputs(graph, (named[name_of(value)] for value in (root, *kept)))
+    elif imported.artifacts and (known := losses.recognize_loss(root)):
         keep_outputs(graph, [named[known.prediction], *graph.outputs[1:]])
     graph.inputs.extend(
         graph.initializers[n] for n in imported.overridable if n in graph.initializers

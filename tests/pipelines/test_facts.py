@@ -211,6 +211,19 @@ def test_a_step_is_finished_again_after_a_late_change(tmp_path):
     assert ampc.Trainer(tmp_path / "step.onnx", "cpu").step(samples.labelled_feeds("conv")).loss > 0
 
 
-def test_the_loss_is_attached_once():
-    with pytest.raises(ampc.AmpcError, match="'loss' can run only once"):
-        ampc.run_passes(CONV, [LOSS, LOSS])
+def test_parameters_are_chosen_again_after_a_change(tmp_path):
+    amplify = {"name": "amplify", "weight": "conv.weight", "factor": 2}
+    choice = {"name": "choose-parameters", "freeze": ["fc.*"]}
+    parts = [LOSS | {"name": "import-training"}, choice, amplify, "update"]
+    for name, passes in (("early", [amplify, choice | LOSS, "update"]), ("between", parts)):
+        ampc.run_passes(CONV, passes).save(tmp_path / f"{name}.onnx")
+    early, between = (
+        ampc.Trainer(tmp_path / f"{name}.onnx", "cpu") for name in ("early", "between")
+    )
+    np.testing.assert_equal(between.parameters(), early.parameters())
+
+
+@pytest.mark.parametrize("again", [LOSS, "choose-parameters", "attach-loss"])
+def test_the_loss_is_attached_once(again):
+    with pytest.raises(ampc.AmpcError, match=r"only once|attached already"):
+        ampc.run_passes(CONV, [LOSS, again])
