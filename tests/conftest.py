@@ -8,6 +8,7 @@ null_device                         the real CUDA provider without a GPU (null_d
     .environment                    for a subprocess of one's own
 @pytest.mark.gpu                    runs only where a real CUDA device exists
 @pytest.mark.webgpu                 runs only where WebGPU has an adapter, real or software
+@pytest.mark.slow                   runs in `make test-slow`, not in `make test`
 from tests.helpers import ...       parse, relative_error, case_names, and the data folders CASES,
                                     GOLDEN and TRAINING_GRAPHS
 null_devices(gpus=2, sm=80)         a new process on a null device of another kind

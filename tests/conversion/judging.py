@@ -1,5 +1,7 @@
 """Judging a converted model with as little of ampc as possible."""
 
+import functools
+import os
 import warnings
 
 import numpy as np
@@ -10,18 +12,41 @@ import ampc
 from ampc.passes.manager import load_normalized
 from ampc.runtime.devices import emulating
 from ampc.runtime.runner import Runner
+from tests.conversion.rounding import with_rounding
+from tests.helpers import relative_error
 
 DTYPES = ("float16", "bfloat16")
 TOLERANCE = {"float16": 1e-2, "bfloat16": 5e-2}
 
 
+WEBGPU = "WebGpuExecutionProvider"
+
+
+@functools.cache
+def webgpu_adapter():
+    import onnxruntime_ep_webgpu as plugin
+
+    if all(device.ep_name != WEBGPU for device in ort.get_ep_devices()):
+        os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
+        ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+    return next(device for device in ort.get_ep_devices() if device.ep_name == WEBGPU)
+
+
 def session(model, provider="CPUExecutionProvider", optimize=True):
-    options = ort.SessionOptions()
+    """``model`` is a ModelProto or a path."""
+    options, providers = ort.SessionOptions(), [provider]
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
-    return ort.InferenceSession(model.SerializeToString(), options, [provider], enable_fallback=0)
+    if provider == WEBGPU:
+        options.add_provider_for_devices([webgpu_adapter()], {})
+        providers = None
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+    started = ort.InferenceSession(source, options, providers, enable_fallback=0)
+    assert started.get_providers()[0] == provider, f"{provider} did not start"
+    started.disable_fallback()
+    return started
 
 
 def load_error(model, provider):
@@ -32,15 +57,45 @@ def load_error(model, provider):
     return None
 
 
-def run_fp32(model, feeds):
-    """Plain ONNX Runtime, for models that hold no 16-bit value."""
-    running = session(model, optimize=False)
+def outputs_of(running, feeds):
     names = [output.name for output in running.get_outputs()]
     return dict(zip(names, running.run(None, feeds), strict=True))
 
 
+def run_fp32(model, feeds):
+    """Plain ONNX Runtime, for models that hold no 16-bit value."""
+    return outputs_of(session(model, optimize=False), feeds)
+
+
 def run_rounded(model, feeds):
+    """In ampc's own emulator, to which its search tunes. Judge a conversion by ``judged_error``."""
     return Runner(load_normalized(model), emulating()).run(feeds)
+
+
+def run_independently(model, feeds):
+    """In an emulator that is not ampc's."""
+    wide = {name: a.astype(np.float32) if a.dtype == np.float16 else a for name, a in feeds.items()}
+    return run_fp32(with_rounding(model), wide)
+
+
+def run_on_webgpu(model, feeds):
+    """On real fp16 kernels, as a user's own session would."""
+    return outputs_of(session(model, WEBGPU), feeds)
+
+
+def worst_error(outputs, expected):
+    """The largest relative error of a float output. Infinite if any other output differs."""
+    return max(
+        relative_error(outputs[name], array)
+        if array.dtype.kind == "f"
+        else (0.0 if np.array_equal(outputs[name], array) else np.inf)
+        for name, array in expected.items()
+    )
+
+
+def judged_error(model, feeds, expected):
+    """The worst output's error in the worse of two emulators: ampc's, and one that is not."""
+    return max(worst_error(run(model, feeds), expected) for run in (run_rounded, run_independently))
 
 
 def convert(model, *arguments, **options):

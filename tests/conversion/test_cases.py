@@ -1,14 +1,27 @@
-"""The 53 cases, each of which provokes one known conversion fault."""
+"""Cases, each of which provokes one known conversion fault."""
 
 import numpy as np
 import onnx
 import pytest
 
 from ampc.precision.op_lists import LOW_OPS
-from tests.conversion.judging import DTYPES, TOLERANCE, convert, run_rounded
-from tests.helpers import CASES, case_names, relative_error
+from tests.conversion.judging import (
+    DTYPES,
+    TOLERANCE,
+    convert,
+    judged_error,
+    outputs_of,
+    run_on_webgpu,
+    session,
+    worst_error,
+)
+from tests.helpers import CASES, case_names
 
 NO_BFLOAT16_KERNELS = {"LSTM", "GRU"}
+
+
+def arrays(name, kind):
+    return dict(np.load(CASES / name / f"{kind}.npz"))
 
 
 def interface(model, fed):
@@ -23,15 +36,10 @@ def interface(model, fed):
     [("float16", "data"), ("float16", "probe"), ("float16", "rules"), ("bfloat16", "data")],
 )
 def test_case_is_right_and_mostly_in_16_bits(name, dtype, source):
-    path, feeds = CASES / name / "model.onnx", dict(np.load(CASES / name / "feeds.npz"))
+    path, feeds = CASES / name / "model.onnx", arrays(name, "feeds")
     result = convert(path, dtype, data=feeds if source == "data" else None, probe=source != "rules")
     assert interface(result.model, feeds) == interface(onnx.load(path), feeds)
-    outputs = run_rounded(result.model, feeds)
-    for output, expected in np.load(CASES / name / "expected.npz").items():
-        if expected.dtype.kind == "f":
-            assert relative_error(outputs[output], expected) <= TOLERANCE[dtype], output
-        else:
-            np.testing.assert_array_equal(outputs[output], expected)
+    assert judged_error(result.model, feeds, arrays(name, "expected")) <= TOLERANCE[dtype]
     lowerable = LOW_OPS - (NO_BFLOAT16_KERNELS if dtype == "bfloat16" else set())
     heavy = [row.precision for row in result.report.nodes if row.op in lowerable]
     assert heavy.count(dtype) >= len(heavy) / 2
@@ -44,18 +52,33 @@ def test_case_loads_on_cuda_and_converting_twice_changes_nothing(
 ):
     once, twice = tmp_path / "1" / "model.onnx", tmp_path / "2" / "model.onnx"
     convert(CASES / name / "model.onnx", dtype, data=CASES / name / "feeds.npz").save(once)
-    # cuDNN's stand-in cannot pack recurrent weights, in any type.
-    assert null_device.load_error(CASES / name / "model.onnx") or null_device.loads(once)
+    assert null_device.loads(once)
     convert(once, dtype).save(twice)
     assert twice.read_bytes() == once.read_bytes()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", [name for name in case_names() if name != "already_fp16"])
+@pytest.mark.parametrize("name", case_names())
 def test_case_is_right_on_a_real_gpu(name, dtype):
-    import ampc
+    feeds = arrays(name, "feeds")
+    result = convert(CASES / name / "model.onnx", dtype, data=feeds, device="cpu")
+    outputs = outputs_of(session(result.model, "CUDAExecutionProvider"), feeds)
+    assert worst_error(outputs, arrays(name, "expected")) <= TOLERANCE[dtype]
 
-    path, feeds = CASES / name / "model.onnx", CASES / name / "feeds.npz"
-    result = convert(path, dtype, data=feeds, device="cpu")
-    assert ampc.check(path, result.model, feeds, device="cuda").passed
+
+@pytest.mark.slow
+@pytest.mark.webgpu
+@pytest.mark.parametrize("name", case_names())
+def test_case_is_right_on_webgpu(name):
+    """The provider runs every case rightly in fp32, so none is excused."""
+    path, feeds, expected = (
+        CASES / name / "model.onnx",
+        arrays(name, "feeds"),
+        arrays(name, "expected"),
+    )
+    result = convert(path, data=feeds, target="webgpu", device="cpu")
+    error = worst_error(run_on_webgpu(result.model, feeds), expected)
+    assert error <= 1e-2, (
+        f"in fp32 the error is {worst_error(run_on_webgpu(path, feeds), expected)}"
+    )

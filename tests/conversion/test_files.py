@@ -11,7 +11,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import ampc
-from tests.conversion.judging import convert, normal, run_fp32, run_rounded, with_weights
+from tests.conversion.judging import convert, judged_error, normal, run_fp32, with_weights
 from tests.helpers import parse, relative_error
 
 
@@ -81,7 +81,7 @@ def test_external_data_goes_in_and_out(tmp_path):
         convert(source).save(out)
         assert out.with_name("é.onnx.data").stat().st_size == 64 * 64 * 2
         feeds = {"x": normal(2, 64)}
-        assert relative_error(run_rounded(onnx.load(out), feeds), run_fp32(linear(), feeds)) < 1e-2
+        assert judged_error(onnx.load(out), feeds, run_fp32(linear(), feeds)) < 1e-2
 
 
 def test_a_model_too_large_for_one_file_gets_external_data(saved, monkeypatch):

@@ -10,6 +10,8 @@ from ampc.precision.op_lists import default_lists
 from tests.conversion.judging import DTYPES, convert, load_error
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+# CUDA refuses these in fp32 too, so only the CPU provider can say that they still load.
+NOT_ON_CUDA = {"test_batchnorm_example_training_mode", "test_batchnorm_epsilon_training_mode"}
 
 
 def float_node_tests():
@@ -45,9 +47,9 @@ def sweep(share, shares):
                 failures.append(f"{name} in {dtype}: {error!r}"[:400])
                 continue
             error = load_error(result.model, CUDA)
-            if (error and not load_error(model, CUDA)) or (
-                dtype == "float16" and (error := load_error(result.model, CPU))
-            ):
+            if name in NOT_ON_CUDA:
+                error = None if load_error(model, CUDA) else "the original loads now"
+            if error := error or (dtype == "float16" and load_error(result.model, CPU)):
                 failures.append(f"{name} in {dtype}: {error}")
             tried += 1
             lowered += any(dtype in counts for counts in result.report.ops.values())

@@ -12,6 +12,7 @@ from tests.conversion.judging import (
     load_error,
     normal,
     run_fp32,
+    run_independently,
     run_rounded,
     with_weights,
 )
@@ -111,6 +112,7 @@ def test_any_mix_of_precisions_is_valid_and_close(seed, null_device):
         placement = rng.choice(["optimal", "follow", "promote"])
         result = convert(model, dtype, "O2", lists, placement, probe=False)
         assert null_device.call(cuda_error, result.model) is None
-        outputs = run_rounded(result.model, feeds)
-        assert all(array.dtype == np.float32 for array in outputs.values())
-        assert relative_error(outputs, expected) < {"float16": 5e-3, "bfloat16": 4e-2}[dtype]
+        for run in (run_rounded, run_independently):
+            outputs = run(result.model, feeds)
+            assert all(array.dtype == np.float32 for array in outputs.values())
+            assert relative_error(outputs, expected) < {"float16": 5e-3, "bfloat16": 4e-2}[dtype]

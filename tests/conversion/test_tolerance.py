@@ -9,7 +9,15 @@ import ampc
 from ampc.passes.manager import load_normalized
 from ampc.runtime.devices import emulating
 from ampc.runtime.trace import Tracer
-from tests.conversion.judging import convert, decisions, lowered, normal, with_weights
+from tests.conversion.judging import (
+    convert,
+    decisions,
+    judged_error,
+    lowered,
+    normal,
+    run_fp32,
+    with_weights,
+)
 from tests.helpers import parse
 
 TWO_PRODUCTS = (
@@ -86,6 +94,7 @@ def test_only_the_culprits_return_to_fp32_in_logarithmic_runs(length):
     model, feeds = with_a_cancellation(length, place=5)
     result = convert(model, data=feeds)
     assert result.report.error < 1e-2
+    assert judged_error(result.model, feeds, run_fp32(model, feeds)) < 1e-2
     assert {name for name, (kind, _) in decisions(result).items() if kind == "float32"} == {
         "close",
         "t6",
@@ -114,6 +123,7 @@ def test_a_result_that_only_just_passes_gets_the_margin_that_is_cheap(squeeze, r
     result = convert(model, data=feeds, tolerance=tolerance)
     assert {name for name, (_, why) in decisions(result).items() if why == "tolerance"} == returned
     assert result.report.error <= most_used * tolerance
+    assert judged_error(result.model, feeds, run_fp32(model, feeds)) <= tolerance
 
 
 def test_the_search_shows_progress_and_a_failure_exits_with_one(cli, tmp_path):

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 import ampc
 from ampc.precision.op_lists import LOW_OPS
-from tests.conversion.judging import convert, run_fp32
+from tests.conversion.judging import TOLERANCE, convert, judged_error, run_fp32
 from tests.helpers import CASES, relative_error
 
 pytestmark = pytest.mark.usefixtures("release")
@@ -117,7 +117,9 @@ def test_an_old_conversion_is_made_again(name, way, succeed):
     succeed(*command, "-o", "new.onnx")
     assert products("new.onnx") == products(old)
     assert onnx.load("new.onnx").graph.output[0].type == onnx.load(old).graph.output[0].type
-    assert ampc.check("encoder.onnx", "new.onnx", FEEDS, device="cpu").passed
+    feeds = dict(np.load(FEEDS))
+    expected = run_fp32(onnx.load("encoder.onnx"), feeds)
+    assert judged_error(onnx.load("new.onnx"), feeds, expected) <= TOLERANCE[dtype]
 
 
 def record(model):
