@@ -3,20 +3,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+WEB := tests/web/node_modules/.installed
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: help install demo test lint format regress bench tables
+.PHONY: help install demo test test-slow lint format regress bench tables
 
 help:  ## List the targets
-	@sed -n 's/^\([a-z]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-8s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-10s %s\n", $$1, $$2}'
 
 install: $(READY)  ## Install ampc and the development tools in .venv
 
 demo: $(READY)  ## Train a digit classifier in fp16, beside an fp32 run
 	@$(BIN)/python -m models.demo $(ARGS)
 
-test: $(READY)  ## Run the tests
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+test: $(READY)  ## Run the tests, but for the slow ones
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(READY) $(WEB)  ## Run the long tests on WebGPU, and those on onnxruntime-web (needs npm)
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: $(READY)  ## Check style, types and the layering of imports
 	$(BIN)/ruff check .
@@ -43,4 +47,9 @@ $(BIN)/pip:
 
 $(READY): pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	@touch $@
+
+$(WEB): tests/web/package-lock.json
+	@command -v npm >/dev/null || { echo "the tests of docs/web.md need Node.js 20 and npm"; exit 1; }
+	npm ci --prefix tests/web --ignore-scripts --no-audit --no-fund
 	@touch $@
