@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import re
 import sys
 import time
 import traceback
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ampc.support.files import write_text
-from benchmarks import accuracy, cost, counts, gpu, scale, training
+from benchmarks import accuracy, cost, counts, gpu, scale, training, webgpu
 from benchmarks.harness import ROOT, Bench, machine, say
 from benchmarks.results import Result, replace_between_markers, section_text
 from models.corpus import CORPUS
@@ -21,6 +22,7 @@ PAGE = ROOT / "docs" / "benchmarks.md"
 SECTIONS: dict[str, Callable[[Bench], Result]] = {
     "cost": cost.measure,
     "accuracy": accuracy.measure,
+    "webgpu": webgpu.measure,
     "counts": counts.measure,
     "scale": scale.measure,
     "step-counts": training.measure_counts,
@@ -47,11 +49,19 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def render(results: Path) -> None:
-    """A section without stored results keeps what the page has."""
+    """A section without stored results keeps what the page has.
+
+    The page's machine changes only when every section has been measured on another.
+    """
     page = PAGE.read_text(encoding="utf-8")
-    for name in SECTIONS:
-        if (stored := results / f"{name}.json").exists():
-            page = replace_between_markers(page, name, section_text(Result.load(stored)))
+    files = {name: results / f"{name}.json" for name in SECTIONS}
+    stored = {name: Result.load(file) for name, file in files.items() if file.exists()}
+    machines = {result.machine for result in stored.values()}
+    if len(stored) == len(SECTIONS) and len(machines) == 1:
+        page = replace_between_markers(page, "machine", f"Machine: {machines.pop()}.")
+    named = re.findall(r"<!-- begin machine -->\nMachine: (.*)\.\n", page)[0]
+    for name, result in stored.items():
+        page = replace_between_markers(page, name, section_text(result, named))
     write_text(PAGE, page)
 
 

@@ -1,8 +1,8 @@
-"""Launches and memory traffic of converted models, counted on the null device."""
+"""Launches, traffic, uploads and peak memory of converted models, counted on the null device."""
 
 from __future__ import annotations
 
-from benchmarks.harness import AMPC, NOT_ON_THE_NULL_DEVICE, PEERS, Bench
+from benchmarks.harness import AMPC, COUNTS, NOT_ON_THE_NULL_DEVICE, PEERS, Bench
 from benchmarks.results import Result, Target, joined
 
 OVERFLOWS = "flan-t5-small"
@@ -21,8 +21,8 @@ def measure(bench: Bench) -> Result:
         for way in ways
     }
     result = Result()
-    for key, title in (("launches", "Launches (a count)"), ("traffic_mb", "Traffic, MB (a count)")):
-        rows = [[name, *(joined([plans[name, way][key]], ".0f") for way in ways)] for name in names]
+    for key, (title, spec) in COUNTS.items():
+        rows = [[name, *(joined([plans[name, way][key]], spec) for way in ways)] for name in names]
         result.table((title, "fp32", *PEERS.values(), "ampc fp16", "ampc bf16"), rows)
 
     def ratios(key: str, way: str, base: str, among: list[str]) -> dict[str, float]:

@@ -12,7 +12,6 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +29,17 @@ FLAGS = {
     "probe": [],
     "no-probe": ["--no-probe"],
     "bf16": ["--dtype", "bfloat16", "--data", "{feeds}"],
+    "webgpu": ["--target", "webgpu", "--data", "{feeds}"],
 }
 """The ways in which ampc converts."""
 NOT_ON_THE_NULL_DEVICE = {"piper"}  # its shapes depend on computed values
+COUNTS = {
+    "launches": ("Launches (a count)", ".0f"),
+    "traffic_mb": ("Traffic, MB (a count)", ".0f"),
+    "upload_mb": ("Uploads, MB (a count)", ".2f"),
+    "peak_mb": ("Peak memory, MB (a count)", ".0f"),
+}
+"""What the null device counts, with each one's title and format."""
 TURNS = 5  # on a shared machine, single runs can differ by half
 
 Command = Sequence[str | Path]
@@ -69,8 +76,7 @@ def machine() -> str:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
     return (
         f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores, {memory:.0f} GiB, "
-        f"{platform.system()}, Python {platform.python_version()}, "
-        f"ampc {metadata.version('ampc')}"
+        f"{platform.system()}, Python {platform.python_version()}"
     )
 
 
@@ -175,8 +181,10 @@ class Bench:
                 run = self.run(self.peer("peers", way, source, out, feeds))
             else:
                 flags = [flag.format(feeds=feeds) for flag in FLAGS[way]]
-                run = self.run([AMPC, "convert", source, "-o", out, "--device", "cpu", *flags])
-            saved = {"key": key, "run": asdict(run) | {"stdout": ""}}
+                run = self.run(
+                    [AMPC, "convert", source, "-o", out, "--device", "cpu", "--json", *flags]
+                )
+            saved = {"key": key, "run": asdict(run)}
             record.write_text(json.dumps(saved))
             self._made_now.add(out)
         run = Run(**saved["run"])
@@ -184,7 +192,7 @@ class Bench:
 
     def plan(self, model: Path | None, feeds: dict[str, np.ndarray]) -> dict[str, float]:
         """Null-device counts, which are FAILED for a model that is missing or does not run."""
-        counts = dict.fromkeys(("launches", "traffic_mb", "cpu_float_nodes"), FAILED)
+        counts = dict.fromkeys((*COUNTS, "cpu_float_nodes"), FAILED)
         if model is not None:
             try:
                 plan = self.null_device.plan(model, feeds)

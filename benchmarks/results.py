@@ -92,9 +92,11 @@ def targets_table(targets: Sequence[Target]) -> str:
     return markdown_table(("Target", "Goal", "Measured (the worst, if all meet it)", ""), rows)
 
 
-def section_text(result: Result) -> str:
+def section_text(result: Result, pages_machine: str = "") -> str:
+    """It names its machine, unless the page already has."""
     targets = [targets_table(result.targets)] if result.targets else []
-    return "\n\n".join([*result.blocks, *targets, f"Machine: {result.machine}."])
+    machine = [f"Machine: {result.machine}."] if result.machine != pages_machine else []
+    return "\n\n".join([*result.blocks, *targets, *machine])
 
 
 def replace_between_markers(page: str, name: str, text: str) -> str:

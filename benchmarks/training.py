@@ -11,7 +11,7 @@ import onnx
 
 import ampc
 from ampc.graph.io.save import save_model
-from benchmarks.harness import ROOT, Bench, Run
+from benchmarks.harness import COUNTS, ROOT, Bench, Run
 from benchmarks.results import FAILED, Result, Target, joined
 from benchmarks.workloads import EXPORTED, LEARNING_RATE, WORKLOADS, batch
 from models.corpus import CORPUS
@@ -43,7 +43,7 @@ def side_by_side(bench: Bench, name: str, level: str, device: str) -> tuple[Run,
     return ours, theirs
 
 
-def update_launches(bench: Bench, tensors: int) -> float:
+def update_counts(bench: Bench, tensors: int) -> dict[str, float]:
     """The second half of a step, from the bucket of scaled gradients to the next state."""
     body = " ".join(f"h{i + 1} = MatMul(h{i}, w{i})" for i in range(tensors))
     model = parse(f"g (float[4, 16] h0) => (float[4, 16] h{tensors}) {{ {body} }}")
@@ -55,27 +55,43 @@ def update_launches(bench: Bench, tensors: int) -> float:
     save_model(update, path)
     (bucket,) = step.manifest.exchange.gradients
     arrays = {name: tensor.numpy() for name, tensor in step.state.items()}
-    arrays[bucket] = np.zeros(tensors * 16 * 16, np.float32)
-    return bench.plan(path, {v.name: arrays[v.name] for v in update.graph.inputs})["launches"]
+    (fed,) = (value for value in update.graph.inputs if value.name == bucket)
+    arrays[bucket] = np.zeros(fed.shape.numpy(), np.float32)
+    return bench.plan(path, {v.name: arrays[v.name] for v in update.graph.inputs})
+
+
+def resnet_step(bench: Bench, name: str = "resnet50", rows: int = 32) -> dict[str, float]:
+    flags = ["--loss", "cross_entropy:logits", "--optimizer", "momentum", "--level", "O2"]
+    step = bench.compiled(bench.entry(name), bench.folder(name) / "step.O2.onnx", *flags)
+    feeds = {key: np.repeat(array[:1], rows, axis=0) for key, array in bench.feeds(name).items()}
+    return bench.plan(step, feeds | {"labels": np.zeros(rows, np.int64)})
 
 
 def measure_counts(bench: Bench) -> Result:
     result = Result()
-    added = {f"{count} tensors": update_launches(bench, count) for count in (10, 200)}
-    rows = [(f"The update of {what}", joined([count], ".0f"), "") for what, count in added.items()]
+    updates = {f"{count} tensors": update_counts(bench, count) for count in (10, 200)}
+    added = {what: plan["launches"] for what, plan in updates.items()}
     result.at_most("Launches to unscale, check, clip, run AdamW and rescale", 60, added, ".0f")
+    steps = {}
     if "minilm" in bench.names:
-        plans = {
-            level: bench.plan(compiled(bench, "minilm", level), batch("minilm"))
-            for level in ("O0", "O1", "O2")
-        }
-        for level, plan in plans.items():
-            figures = (joined([plan[key]], ".0f") for key in ("launches", "traffic_mb"))
-            rows.append((f"A minilm step at {level}", *figures))
-        ratio = plans["O2"]["traffic_mb"] / plans["O0"]["traffic_mb"]
+        for level in ("O0", "O1", "O2"):
+            step = compiled(bench, "minilm", level)
+            steps[f"minilm step at {level}"] = bench.plan(step, batch("minilm"))
+        low, full = steps["minilm step at O2"], steps["minilm step at O0"]
+        ratio = low["traffic_mb"] / full["traffic_mb"]
         result.at_most("Traffic of the minilm step, O2 / O0", 0.65, ratio)
-        result.at_most("Launches of the minilm step at O2", 750, plans["O2"]["launches"], ".0f")
-    result.table(("", "Launches (a count)", "Traffic, MB (a count)"), rows)
+        result.at_most("Launches of the minilm step at O2", 750, low["launches"], ".0f")
+    if "resnet50" in bench.names:
+        steps["resnet50 step at O2"] = resnet_step(bench)
+    uploads = {what: plan["upload_mb"] for what, plan in steps.items()}
+    result.at_most("MB that a step uploads beside its batch", 2, uploads, ".2f")
+    plans = {f"The update of {what}": plan for what, plan in updates.items()}
+    plans |= {f"A {what}": plan for what, plan in steps.items()}
+    rows = [
+        [what, *(joined([plan[key]], spec) for key, (_, spec) in COUNTS.items())]
+        for what, plan in plans.items()
+    ]
+    result.table(("", *(title for title, _ in COUNTS.values())), rows)
     return result
 
 

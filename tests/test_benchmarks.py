@@ -41,6 +41,18 @@ def test_stored_results_replace_their_own_section_alone(tmp_path, monkeypatch):
     assert all(f"<!-- begin {name} -->" in after for name in driver.SECTIONS)
 
 
+def test_the_machine_is_named_once(tmp_path, monkeypatch):
+    page = tmp_path / "page.md"
+    page.write_bytes(driver.PAGE.read_bytes())
+    monkeypatch.setattr(driver, "PAGE", page)
+    assert page.read_text(encoding="utf-8").count("Machine:") == 1
+    for name in driver.SECTIONS:
+        Result(machine="a laptop").save(tmp_path / f"{name}.json")
+    driver.render(tmp_path)
+    after = page.read_text(encoding="utf-8")
+    assert after.count("Machine:") == after.count("Machine: a laptop.") == 1
+
+
 @pytest.mark.parametrize("megabytes", [0, 80])
 def test_peak_memory_is_the_commands_own(tmp_path, megabytes):
     bench = Bench(tmp_path, tmp_path, tmp_path, [], reuse_peers=False)
