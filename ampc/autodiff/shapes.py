@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.shapes.dims import Dim, dims_of, product
-from ampc.graph.shapes.size import at_least
+from ampc.graph.shapes.size import is_never_one
 from ampc.graph.shapes.symbolic import contents, known_ints
 from ampc.graph.tensors import INT64, SMALL
 from ampc.support.errors import AmpcError
@@ -200,7 +200,7 @@ def unbroadcast(gradient: Tensor, like: Tensor) -> Tensor:
 def _may_be_single(dim: Dim, whole: Dim) -> bool:
     if isinstance(dim, int) or whole == 1:
         return False
-    return not (same_size(dim, whole) or at_least(dim, 2))
+    return not (same_size(dim, whole) or is_never_one(dim))
 
 
 def _sum_where_single(gradient: Tensor, like: Tensor, shape: Tensor) -> Tensor:

@@ -103,7 +103,7 @@ def _simplify_constant(node: ir.Node) -> None:
         if form in node.attributes:
             array = np.array(node.attributes.pop(form).value, dtype)
             set_attribute(node, "value", ir.Tensor(array))
-    is_large = "value" in node.attributes and node.attributes["value"].as_tensor().size > SMALL
+    is_large = "value" in node.attributes and attribute(node, "value").size > SMALL
     if is_large and not node.outputs[0].is_graph_output():  # only initializers are streamed
         assert node.graph is not None
         lift_constant(node, node.graph)

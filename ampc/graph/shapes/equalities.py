@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
@@ -16,7 +17,9 @@ from ampc.graph.shapes.size import (
     Unknown,
     at_least,
     broadcast_members,
+    common_factor,
     from_unknowns,
+    is_never_one,
     multiply,
     quotient,
     rebuilt,
@@ -42,7 +45,7 @@ def demanded_by(node: ir.Node) -> Iterator[Pair]:
         return
     first, second = shapes[:2]
     if op in BROADCASTING:
-        yield from _caps(tuple(shapes))
+        yield from _unstretched(tuple(shapes))
     elif op == "MatMul" and first and second:
         yield first[-1], second[-2:][0]
     elif op == "Gemm" and len(first) == len(second) == 2:
@@ -69,10 +72,14 @@ def demanded_by_reshape(node: ir.Node, resolve: Callable[[Dims], Dims]) -> Itera
 
 
 @functools.lru_cache(maxsize=4096)
-def _caps(shapes: tuple[Dims, ...]) -> list[Pair]:
-    met = map(broadcast_members, columns(shapes))
-    pairs = [(dim, uncapped(dim, members)) for members in met for dim in sorted(members, key=str)]
-    return [pair for pair in pairs if pair[1] is not None]
+def _unstretched(shapes: tuple[Dims, ...]) -> list[Pair]:
+    """Sizes that broadcast together are equal if neither can be 1."""
+    pairs: list[Pair] = []
+    for members in map(broadcast_members, columns(shapes)):
+        ordered = sorted(members, key=str)
+        pairs += itertools.pairwise(filter(is_never_one, ordered))
+        pairs += ((dim, size) for dim in ordered if (size := uncapped(dim, members)) is not None)
+    return pairs
 
 
 class Equalities:
@@ -81,6 +88,7 @@ class Equalities:
     def __init__(self) -> None:
         self._solved: dict[Unknown, Dim] = {}
         self._resolved: dict[Dim, Dim] = {}
+        self._shapes: dict[Dims, Dims] = {}
 
     def apply(self, graph: ir.Graph) -> None:
         """Bring the shapes and contents of all values into that form."""
@@ -92,7 +100,11 @@ class Equalities:
                 value.meta[CONTENTS] = self.resolve_all(entries)
 
     def resolve_all(self, dims: Dims) -> Dims:
-        return tuple(map(self.resolve, dims)) if self._solved else dims
+        if not self._solved:
+            return dims
+        if (found := self._shapes.get(dims)) is None:
+            found = self._shapes[dims] = tuple(map(self.resolve, dims))
+        return found
 
     def resolve(self, dim: Dim) -> Dim:
         if type(dim) is not Size:
@@ -113,6 +125,8 @@ class Equalities:
         if left == right:
             return
         difference = subtract(self.resolve(left), self.resolve(right))
+        if type(difference) is Size:
+            difference = quotient(difference, common_factor(difference))
         if type(difference) is not Size:
             return
         unknowns = list(difference.unknowns())
@@ -126,6 +140,7 @@ class Equalities:
             if _may_replace(unknown, formula):
                 self._solved[unknown] = formula
                 self._resolved.clear()
+                self._shapes.clear()
                 return
 
 

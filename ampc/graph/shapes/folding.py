@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ampc.graph.query import attribute, element_type, name_of, operand, operands
+from ampc.graph.query import attribute, element_type, name_of, op_name, operand, operands
 from ampc.graph.shapes import size
 from ampc.graph.shapes.dims import Dim, Dims, dims_of, product, static_dims
 from ampc.graph.shapes.rules import listed
@@ -23,6 +23,8 @@ from ampc.graph.shapes.symbolic import LONGEST, TRACKED, flat_contents, known_in
 from ampc.graph.tensors import BOOL, Array, small_constant
 
 _VIEWS = {"Identity", "Squeeze", "Unsqueeze", "Reshape", "Flatten"}
+_EXACT_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+_FLOAT_STEPS = 6  # how far back a float is followed
 _HOLD_ANY_SIZE = (ir.DataType.INT64, ir.DataType.INT32)
 
 
@@ -73,11 +75,8 @@ def _entries(node: ir.Node, shapes: list[tuple[int, ...]], opsets: Mapping[str, 
         return [(int(attribute(node, "value").numpy().item()),) * math.prod(shapes[0])]
     if op == "Cast" or op in _VIEWS:
         entries = flat_contents(first)
-        if entries is None and op == "Cast" and (stored := small_constant(first)) is not None:
-            is_whole = stored.dtype.kind == "f" and np.isfinite(stored).all()
-            entries = (
-                tuple(map(int, stored.flat)) if is_whole and node.outputs[0].dtype != BOOL else None
-            )
+        if entries is None and op == "Cast" and first is not None:
+            entries = tuple(_whole_numbers(first, _FLOAT_STEPS).flat)
         if entries is not None and op == "Cast" and node.outputs[0].dtype == BOOL:
             entries = tuple(_not(_equal(entry, 0)) for entry in entries)
         return [] if entries is None else [entries]
@@ -99,6 +98,26 @@ def _entries(node: ir.Node, shapes: list[tuple[int, ...]], opsets: Mapping[str, 
     if all(entries is not None and all(type(n) is int for n in entries) for entries in known):
         return _evaluated(node, opsets)
     return []
+
+
+def _whole_numbers(value: ir.Value, steps: int) -> Array:
+    """The entries of a float tensor that are known to be whole, as a size times 2.0 is."""
+    node, stored = value.producer(), small_constant(value)
+    op = op_name(node) if node is not None and steps else None
+    if value.dtype not in _EXACT_FLOATS:
+        return _array(value, flat_contents(value))
+    if stored is not None:
+        found = _array(
+            value, tuple(int(n) if n.is_integer() else None for n in stored.ravel().tolist())
+        )
+    elif node is not None and op in ("Add", "Sub", "Mul"):
+        found = _apply(_ENTRYWISE[op], [_whole_numbers(x, steps - 1) for x in operands(node)])
+    elif node is not None and op in ("Cast", "Floor", "Ceil", *_VIEWS):
+        found = _whole_numbers(operands(node)[0], steps - 1)
+    else:
+        return _array(value, None)
+    entries = np.asarray(found, object).flat
+    return _array(value, tuple(None if type(n) is int and abs(n) > 2**24 else n for n in entries))
 
 
 def _array(value: ir.Value, entries: Dims | None) -> Array:

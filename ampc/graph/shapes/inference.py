@@ -20,6 +20,7 @@ from ampc.graph.shapes.equalities import Equalities, demanded_by, demanded_by_re
 from ampc.graph.shapes.folding import result_contents
 from ampc.graph.shapes.node_inference import Inferred, infer_outputs
 from ampc.graph.shapes.rules import MISJUDGED, result_dims
+from ampc.graph.shapes.sequences import ITEMS, result_items
 from ampc.graph.shapes.size import maximum
 from ampc.graph.shapes.symbolic import CONTENTS, TRACKED, contents
 from ampc.graph.verify import InvalidGraph
@@ -108,10 +109,13 @@ class Inference:
                 dims = known if is_misjudged else _sharpened(dims, known)
             if value.name:
                 self._assign(value, (kind, dims))
-        if not node.domain and node.outputs and element_type(node.outputs[0]) in TRACKED:
-            for value, entries in zip(
-                node.outputs, result_contents(node, self.opsets), strict=False
-            ):
+        if node.domain or not node.outputs:
+            return complaint
+        if type(node.outputs[0].type) is ir.SequenceType:
+            node.outputs[0].meta[ITEMS] = None if complaint else result_items(node)
+        elif element_type(node.outputs[0]) in TRACKED:
+            found = result_contents(node, self.opsets)
+            for value, entries in zip(node.outputs, found, strict=False):
                 value.meta[CONTENTS] = entries and self._equal.resolve_all(entries)
         return complaint
 

@@ -10,7 +10,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ampc.graph.query import attribute, op_name, operand, operands
-from ampc.graph.shapes import windows
+from ampc.graph.shapes import sequences, windows
 from ampc.graph.shapes.dims import Dim, Dims, broadcast, dims_of, product, total
 from ampc.graph.shapes.size import (
     Size,
@@ -40,8 +40,14 @@ _TO_THE_END = 2**31 - 1
 Rule = Callable[[ir.Node, Any], Dims | list[Dims | None] | None]
 """Given a node and its first operand's shape: its first result's shape, or a list of them all."""
 
-_RULES: dict[str, Rule] = {}
-_NEED_NO_RANK = {"Reshape", "Flatten"}
+_RULES: dict[str, Rule] = {
+    "ConcatFromSequence": sequences.joined,
+    "Conv": lambda node, _: windows.windowed(node),
+    "ConvInteger": lambda node, _: windows.windowed(node),
+    "ConvTranspose": lambda node, _: windows.transposed(node),
+    "SequenceAt": sequences.taken,
+}
+_NEED_NO_RANK = {"Reshape", "Flatten", "SequenceAt", "ConcatFromSequence"}
 
 
 def result_dims(node: ir.Node) -> list[Dims | None]:
@@ -297,20 +303,10 @@ def _scaled(size: Dim, scale: float) -> Dim:
     return floor_divide(multiply(size, numerator), denominator) if denominator <= 64 else None
 
 
-@_rule("Conv", "ConvInteger")
-def _convolution(node: ir.Node, _: Dims) -> Dims | None:
-    return windows.windowed(node)
-
-
 @_rule(*windows.POOLS)
 def _pool(node: ir.Node, source: Dims) -> list[Dims | None]:
     spatial = (windows.windowed(node) or (None,) * len(source))[2:]
     return [(*source[:2], *spatial)] * 2
-
-
-@_rule("ConvTranspose")
-def _transposed_convolution(node: ir.Node, _: Dims) -> Dims | None:
-    return windows.transposed(node)
 
 
 @_rule("Attention")

@@ -177,8 +177,7 @@ def floor_divide(numerator: Dim, denominator: Dim) -> Dim:
     if (exact := quotient(numerator, denominator)) is not None:
         return exact
     if not isinstance(denominator, int):
-        are_sizes = at_least(numerator, 0) and at_least(denominator, 0)
-        return _call("Div", numerator, denominator) if are_sizes else None
+        return _divided_by_size(numerator, denominator)
     if denominator < 0:
         return floor_divide(multiply(numerator, -1), -denominator)
     terms = _terms(numerator)
@@ -189,6 +188,19 @@ def floor_divide(numerator: Dim, denominator: Dim) -> Dim:
     shared = math.gcd(denominator, *(n for factors, n in rest.items() if factors))
     rest = {factors: n // shared for factors, n in rest.items()}
     return add(whole, _divided(rest, denominator // shared))
+
+
+def _divided_by_size(numerator: int | Size, denominator: Size) -> Dim:
+    if not (at_least(numerator, 0) and at_least(denominator, 0)):
+        return None
+    for unknown in next(iter(_terms(numerator))):
+        # A broadcast size is a multiple of each of its operands, so factors may be taken out.
+        whole = from_unknowns([unknown])
+        for part in unknown.operands if unknown.function == "Broadcast" else ():
+            if factor := quotient(quotient(numerator, whole), quotient(denominator, part)):
+                return multiply(factor, _call("Div", whole, part))
+    shared = math.gcd(common_factor(numerator), common_factor(denominator))
+    return _call("Div", quotient(numerator, shared), quotient(denominator, shared))
 
 
 def _divided(terms: Terms, denominator: int) -> Dim:
@@ -228,6 +240,16 @@ def maximum(left: Dim, right: Dim) -> Dim:
     return subtract(add(left, right), minimum(left, right))
 
 
+def common_factor(dim: int | Size) -> int:
+    """The greatest number that is sure to divide ``dim``."""
+    return math.gcd(*_terms(dim).values())
+
+
+def is_never_one(dim: Dim) -> bool:
+    """If so, broadcasting cannot stretch it."""
+    return dim is not None and (common_factor(dim) != 1 or at_least(dim, 2))
+
+
 def at_least(left: Dim, right: Dim) -> bool:
     """Whether ``left >= right`` is certain."""
     return _is_never_negative(subtract(left, right), 3)
@@ -258,7 +280,7 @@ def _is_never_negative(dim: Dim, depth: int) -> bool:
 def broadcast_size(*dims: Dim) -> Dim:
     """The size that these broadcast to. Of two symbols it is neither, since either may be 1."""
     members = broadcast_members(dims) - {1}
-    if certain := [dim for dim in members if isinstance(dim, int) or at_least(dim, 2)]:
+    if certain := [dim for dim in members if is_never_one(dim)]:
         return min(certain, key=lambda dim: (not isinstance(dim, int), str(dim)))
     if None in members:
         return None
