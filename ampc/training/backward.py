@@ -20,7 +20,7 @@ from ampc.training.sizes import settle_sizes
 
 
 def add_backward(model: ir.Model, draft: Draft, scaled: bool, warn: Callable[[str], None]) -> None:
-    settle_sizes(model, draft.parameters)
+    settle_sizes(model, draft.loss, list(draft.parameters))
     seed = _add_scale(model, draft) if scaled else None
     found = differentiate(model, draft.loss, list(draft.parameters), seed=seed, warn=warn)
     if not found:

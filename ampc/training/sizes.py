@@ -7,14 +7,23 @@ there the step relies on the declaration, and each batch is checked against it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from ampc.autodiff.driver import dependents
+from ampc.autodiff.driver import dependents, differentiate
+from ampc.graph import marks
 from ampc.graph.builder import Builder
-from ampc.graph.edit import hand_over_name
-from ampc.graph.query import element_type, name_of, op_name, operands, results, values_by_name
+from ampc.graph.edit import copy_model, hand_over_name
+from ampc.graph.query import (
+    element_type,
+    name_of,
+    op_name,
+    operands,
+    own_values,
+    results,
+    values_by_name,
+)
 from ampc.graph.shapes.declared import declared_dims
 from ampc.graph.shapes.dims import Dim, dims_of, follows_from_inputs
 from ampc.graph.shapes.equalities import Equalities, Pair
@@ -23,12 +32,18 @@ from ampc.graph.shapes.required import record_sizes
 from ampc.graph.shapes.rules import BROADCASTING
 from ampc.graph.shapes.size import Size, Unknown, parse, rebuilt, substitute, symbol
 from ampc.graph.tensors import FLOATS
+from ampc.support.errors import AmpcError
 
 
-def settle_sizes(model: ir.Model, parameters: Iterable[str]) -> None:
+def settle_sizes(model: ir.Model, loss: str, parameters: Sequence[str]) -> None:
     """For a model that has its loss, and no backward pass yet."""
     graph = model.graph
-    if _free_unknowable_axes(graph) | _check_claimed_ranks(model):
+    if _free_unknowable_axes(graph):
+        infer_model(model)
+    if any(map(_has_claimed_rank, own_values(graph))) and not _has_gradient(
+        model, loss, parameters
+    ):
+        _check_claimed_ranks(model)
         infer_model(model)
     named, names, equal = values_by_name(graph), _Names(graph), Equalities()
     relied_on = []
@@ -52,25 +67,38 @@ def _free_unknowable_axes(graph: ir.Graph) -> bool:
     return changed
 
 
-def _check_claimed_ranks(model: ir.Model) -> bool:
+def _has_claimed_rank(value: ir.Value) -> bool:
+    is_tensor = type(value.type) is ir.TensorType
+    return value.shape is None and is_tensor and CLAIMED_RANK in value.meta
+
+
+def _has_gradient(model: ir.Model, loss: str, parameters: Sequence[str]) -> bool:
+    """Whether the proved ranks are enough."""
+    try:
+        differentiate(copy_model(model), loss, parameters, warn=lambda _: None)
+    except AmpcError:
+        return False
+    return True
+
+
+def _check_claimed_ranks(model: ir.Model) -> None:
     """Where only a declaration gives a rank, add a view that fails if the rank is another."""
-    members, changed = list(model.graph), False
+    members, outputs = list(model.graph), model.graph.outputs
     for node, following in zip(members, [*members[1:], None], strict=True):
-        if changed and any(value.shape is None for value in results(node)):
+        if any(value.shape is None for value in results(node)):
             Inference(model.opset_imports).node(node)
-        for value in results(node):
-            rank = value.meta.data.get(CLAIMED_RANK)
-            if value.shape is None and rank is not None and type(value.type) is ir.TensorType:
-                prefix = f"{name_of(value)}/declared_to_have_rank_{rank}"
-                b = Builder(model, before=following, prefix=prefix, notes=node.meta)
-                readers, outputs = list(value.uses()), model.graph.outputs
-                view = b.Reshape(value, b.Reshape(b.Shape(value), [rank], allowzero=1), allowzero=1)
-                hand_over_name(model, value, view.value, "/unchecked")
-                for reader, index in readers:
-                    reader.replace_input_with(index, view.value)
+        for value in filter(_has_claimed_rank, results(node)):
+            rank, readers = value.meta[CLAIMED_RANK], list(value.uses())
+            prefix = f"{name_of(value)}/declared_to_have_rank_{rank}"
+            b = Builder(
+                model, before=following, prefix=prefix, notes={marks.ROLE: marks.role(node)}
+            )
+            view = b.Reshape(value, b.Reshape(b.Shape(value), [rank], allowzero=1), allowzero=1)
+            hand_over_name(model, value, view.value, "/unchecked")
+            for reader, index in readers:
+                reader.replace_input_with(index, view.value)
+            if value.is_graph_output():
                 outputs[:] = [view.value if output is value else output for output in outputs]
-                changed = True
-    return changed
 
 
 def _broadcasts(graph: ir.Graph, active: set[ir.Value]) -> Iterator[Pair]:

@@ -58,18 +58,21 @@ class Graph:
             how = self.rng.choice(("Add", "Mul", "Expand"))
             second = self.op("Shape", other) if how == "Expand" else other
             return self.op(how, x, second), np.broadcast_shapes(shape, sizes)
+        return None
 
     def _try_product(self, x, shape):
         other, sizes = self.rng.choice(self.seen)
         if shape[2] == sizes[2] and (shape[0] == sizes[0] or 1 in (shape[0], sizes[0])):
             product = self.op("MatMul", x, self.op("Transpose<perm=[0,2,1]>", other))
             return product, (max(shape[0], sizes[0]), shape[1], sizes[1])
+        return None
 
     def _try_concat(self, x, shape):
         (other, sizes), axis = self.rng.choice(self.seen), self.rng.randrange(3)
         if all(shape[a] == sizes[a] for a in range(3) if a != axis):
             joined = [n + sizes[a] * (a == axis) for a, n in enumerate(shape)]
             return self.op(f"Concat<axis={axis}>", x, other), joined
+        return None
 
     def _try_slice(self, x, shape):
         (other, sizes), step = self.rng.choice(self.seen), self.rng.choice((1, 1, 2, 3))

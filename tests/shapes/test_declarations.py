@@ -77,9 +77,16 @@ def test_scrambled_declarations_change_nothing(seed):
             {"x": (2, 7, 3), "z": (2, 3, 3)},
         ),
         (
-            "g (float[b,3] x, float[b,3] z) => (float[b,3] y) { h = MatMul(x, w) y = Add(h, z) }",
+            """g (float[b,3] x, float[b,3] z) => (float[b,3] y)
+            { t = Tanh(x) h = MatMul(t, w) y = Add(h, z) }""",
             (3, 3),
             {"x": (1, 3), "z": (4, 3)},
+        ),
+        (
+            """g (float[b,1,3] x) => (float[b,3] y) <float[b,1,3] s>
+            { h = Mul(x, w) s = Squeeze(h) y = Tanh(s) }""",
+            (3,),
+            {"x": (4, 1, 3)},
         ),
         (
             "g (float[b,3] x) => (float[1,3] y) <float[1,3] h> { h = MatMul(x, w) y = Tanh(h) }",
@@ -87,7 +94,13 @@ def test_scrambled_declarations_change_nothing(seed):
             {"x": (4, 3)},
         ),
     ],
-    ids=["output named like the input", "two lengths", "one row and many", "stale batch"],
+    ids=[
+        "output named like the input",
+        "two lengths",
+        "one row and many",
+        "stale rank",
+        "stale batch",
+    ],
 )
 def test_a_step_is_right_whatever_the_names(text, weight, shapes):
     proto = model(text, w=weight)
@@ -123,8 +136,9 @@ def test_labels_must_be_shaped_like_the_prediction():
 def test_a_rank_that_is_only_declared_is_checked_when_the_step_runs():
     proto = model(
         """g (float[b,1,3] x) => (float[b,3] y) <float[b,3] s>
-        { h = Mul(x, w) s = Squeeze(h) y = Softmax(s) }""",
+        { h = Mul(x, w) s = Squeeze(h) y = MatMul(s, v) }""",
         w=(3,),
+        v=(3, 3),
     )
     step = compiled(proto)
     assert_gradient(step, proto, {"x": RNG.normal(size=(2, 1, 3)).astype("f")})

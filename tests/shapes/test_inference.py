@@ -1,4 +1,5 @@
 """What is proved of shapes is true, and as much is proved as later passes need."""
+# ruff: noqa: E501  (one case to a line)
 
 import itertools
 
@@ -7,7 +8,9 @@ import onnx
 import pytest
 
 import ampc
+from ampc.graph.edit import copy_model
 from ampc.graph.io.save import to_proto
+from ampc.graph.normalize import normalize
 from ampc.graph.query import values
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.shapes.size import parse as size
@@ -18,31 +21,32 @@ from tests.shapes.graphs import Graph, scrambled
 from tests.shapes.running import all_values, assert_inferred, run
 
 
-def inferred(inputs, body, opset=21):
+def inferred(inputs, body, opset=23):
     """``body`` may give an operand as a list of numbers in braces."""
     head, *rest = body.replace("}", "{").split("{")
     stored = [f"int64[{text.count(',') + 1}] k{n} = {{{text}}}" for n, text in enumerate(rest[::2])]
     body = head + "".join(f"k{n}{text}" for n, text in enumerate(rest[1::2]))
-    text = f"g ({inputs}) => (float[] x) <{', '.join([*stored, 'int64 one = {1}'])}> {{ {body} }}"
+    text = f"g ({inputs}) => (float[] x) <{', '.join([*stored, 'int64 one = {1}, int64 zero = {0}'])}> {{ {body} }}"
     return {value.name: value for value in values(normalized(parse(text, opset)).graph)}
 
 
 @pytest.mark.parametrize(
     ("inputs", "body", "expected"),
     [
-        ("float[B,P,4] x, float[B,S,4] z", "y = Concat<axis=1>(x, z)", "B; P + S; 4"),
+        ("float[B,P,4] x, float[B,S,4] z", "y = Concat<axis=1>(x, z)", "B_1; P + S; 4"),
         ("float[S] x", "y = Slice(x, {1}, {9999999999})", "Max(S - 1, 0)"),
         ("float[S] x", "y = Pad(x, {2, 1})", "S + 3"),
         ("float[1,2,H] x, float[4,2,3] w", "y = Conv<strides=[2],pads=[1,1]>(x, w)", "1; 4; (H+1)//2"),
         ("float[1,2,H] x, float[2,4,4] w", "y = ConvTranspose<strides=[2],pads=[1,1]>(x, w)", "1; 4; 2*H"),
-        ("float[B,P,4] x, float[B,S,4] z", "c = Concat<axis=1>(x, z) y = Reshape(c, {-1, 2})", "2*B*(P + S); 2"),
+        ("float[B,P,4] x, float[B,S,4] z", "c = Concat<axis=1>(x, z) y = Reshape(c, {-1, 2})", "2*B_1*(P + S); 2"),
         ("float[P] x, float[S] z", "p = Size(x) s = Size(z) e = Add(p, s) y = Range(p, e, one)", "S"),
         ("float[B,4,H,W] x", "y = DepthToSpace<blocksize=2>(x)", "B; 1; 2*H; 2*W"),
         ("float[B,6] x", "s = Shape(x) n = ReduceProd(s) y = Reshape(x, n)", "6*B"),
         ("float[B,6] x", "q = SplitToSequence<axis=1>(x) y = ConcatFromSequence<axis=0>(q)", "6*B; 1"),
         ("float[B,S,8] x, float[8] w", "y = com.microsoft.BiasGelu(x, w)", "B; S; 8"),
-        ("float[n] x, float[n] z", "y = Add(x, z)", "Broadcast(n, n_2)"),
-        ("float[n,n] x", "y = Neg(x)", "n; n_2"),
+        ("float[B,2,S,8] x, float[B,2,P,8] z", 'o, y = Attention(x, x, x, "", z, z)', "B_1; 2; P + S; 8"),
+        ("float[n] x, float[n] z", "y = Add(x, z)", "Broadcast(n_1, n_2)"),
+        ("float[n,n] x", "y = Neg(x)", "n_1; n_2"),
         ("float[a,b] x, float[c,d] z", "y = Neg(z) p = MatMul(x, z)", "b; d"),
         ("float[a,b] x, float[c,d] z", 'y = Einsum<equation="ij,ij->j">(x, z)', "Broadcast(b, d)"),
     ],
@@ -73,7 +77,7 @@ def test_ranks_follow_even_from_operands_that_are_fed(body, rank):
         ("y = Mod({-7, 7}, {2})", (1, 1)),
         ("y = Mod<fmod=1>({-7, 7}, {2})", (-1, 1)),
         ("y = Pow({2, 3}, {2})", (4, 9)),
-        ("y = CumSum({1, 2, 3}, {0})", (1, 3, 6)),
+        ("y = CumSum({0, 2, 3}, zero)", (0, 2, 5)),
         ("y = BitwiseAnd({6, 5}, {3})", (2, 1)),
         ("m = Reshape({1, 2, 3, 4}, {2, 2}) f = Slice(m, {-1}, {-9}, {0}, {-1}) y = Transpose(f)", (3, 1, 4, 2)),
         ("y = Cast<to=3>({300, 3})", (None, 3)),
@@ -122,11 +126,20 @@ def test_pools_that_round_up_have_the_windows_that_the_runtime_gives(op, opset):
             np.testing.assert_array_equal(got, arrays[name])
 
 
+def test_a_copy_keeps_the_declared_names():
+    proto = parse("g (float[n,n] x) => (float[n,m] y) { y = Neg(x) }")
+    copy = copy_model(normalized(proto))
+    normalize(copy)
+    assert to_proto(copy).graph.input == proto.graph.input
+    assert to_proto(copy).graph.output == proto.graph.output
+
+
 def test_a_written_model_keeps_its_names_and_claims_nothing_false():
     proto = parse("""g (float[n,2] x, float[n,2] z, float[?,2] u) => (float[n,2] y, float[7,2] v)
         <float[n,2] a, float[n,2] b> { a = Neg(x) b = Neg(z) y = Concat<axis=0>(a, b) v = Neg(u) }""")
     graph = ampc.convert(proto, level="O2", probe=False).model.graph
     assert (graph.input, graph.output) == (proto.graph.input, proto.graph.output)
     inner = {v.type.tensor_type.shape.dim[0].dim_param for v in graph.value_info}
-    assert {"n", "n_2", "n + n_2"} <= inner
+    assert {"n_1", "n_2"} <= inner
+    assert "n" not in inner
     onnx.checker.check_model(ampc.convert(proto, probe=False).model, full_check=True)

@@ -1,4 +1,5 @@
 """Raising an opset keeps the results of empty tensors, and helpers build at any opset."""
+# ruff: noqa: E501  (one case to a line)
 
 import numpy as np
 import pytest
@@ -34,6 +35,8 @@ NODES = {
     **{op: (11, f"y = {op}<axes=[1]>(x)") for op in opset._UPGRADES if op.startswith("Reduce")},
 }  # fmt: skip
 SHAPES = [(2, 2, 3, 2), (0, 2, 3, 2), (2, 2, 0, 2), (2, 2, 3, 0)]
+TAKEN = {"DFT": 2, "GridSample": 2, "GroupNormalization": 1, "RoiAlign": 2}
+"""How many of those shapes ONNX Runtime takes for the old op, if not all."""
 
 
 def test_every_upgrade_is_tried():
@@ -44,11 +47,10 @@ def test_every_upgrade_is_tried():
 def test_raising_an_opset_keeps_empty_results(op):
     version, text = NODES[op]
     proto = parse(f"g (float[n,2,h,w] x) => (float[] y) <{STORED}> {{ {text} }}", version)
-    shapes = SHAPES[:2] if op in ("DFT", "GridSample", "RoiAlign", "GroupNormalization") else SHAPES
     for target in (13, 21):
         model = normalized(proto)
         opset.raise_opset(model, target)
-        for shape in shapes:
+        for shape in SHAPES[: TAKEN.get(op)]:
             feeds = {"x": np.random.default_rng(0).random(shape, np.float32)}
             got, wanted = (run(each, feeds)["y"] for each in (to_proto(model), proto))
             np.testing.assert_allclose(got, wanted, rtol=1e-4, atol=1e-6, strict=True)

@@ -28,14 +28,23 @@ def proto_graphs(graph: onnx.GraphProto, depth: int = 0) -> Iterator[tuple[onnx.
 def to_ir(proto: onnx.ModelProto) -> ir.Model:
     """``proto`` as a working model. It is left unchanged, but shares its tensors."""
     if not any(_needs_help(graph) for graph, _ in proto_graphs(proto.graph)):
-        return ir.serde.deserialize_model(proto)
+        return _deserialize(proto)
     copy = onnx.ModelProto()
     copy.CopyFrom(proto)
     sparse = [_disguise(graph) for graph, _ in proto_graphs(copy.graph)]
-    model = ir.serde.deserialize_model(copy)
+    model = _deserialize(copy)
     for graph, tensors in zip(graphs(model.graph), sparse, strict=True):
         for tensor in tensors:
             graph.initializers[str(tensor.name)].const_value = tensor
+    return model
+
+
+def _deserialize(proto: onnx.ModelProto) -> ir.Model:
+    """onnx-ir lets what is declared for an output replace the shape of an input of that name."""
+    model = ir.serde.deserialize_model(proto)
+    for value, declared in zip(model.graph.inputs, proto.graph.input, strict=True):
+        if value.is_graph_output():
+            value.shape = ir.serde.deserialize_type_proto_for_shape(declared.type)
     return model
 
 

@@ -13,7 +13,7 @@ from ampc.graph.io.load import export_graphsurgeon, load_model
 from ampc.graph.io.protos import proto_graphs
 from ampc.graph.io.save import to_proto
 from ampc.graph.query import describe, graphs, name_of, nodes, op_name, values
-from ampc.graph.shapes.declared import forget_proofs
+from ampc.graph.shapes.declared import forget_proofs, interface
 from ampc.support.errors import AmpcError, listing
 
 _MODEL_FIELDS = (
@@ -27,6 +27,7 @@ _MODEL_FIELDS = (
 _QUANTIZATION = "quant_parameter_tensor_names"  # where onnx-ir keeps a value's annotation
 _Kind = onnx.AttributeProto
 
+Shapes = dict[ir.Value, ir.Shape | None]
 Hidden = dict[str, list[str]]
 """Per node, the attributes that GraphSurgeon was not shown."""
 
@@ -41,7 +42,7 @@ def edit_with_graphsurgeon(
         if any(item.type == ir.AttributeType.GRAPHS for item in node.attributes.values()):
             raise AmpcError(f"GraphSurgeon cannot hold the list of graphs in the {describe(node)}")
     forget_proofs(model)
-    proto = to_proto(model)
+    proto, written = to_proto(model), dict(interface(model))
     hidden = _hide_what_it_cannot_hold(proto)
     graph = gs.import_onnx(proto)
     returned = change(graph)
@@ -55,7 +56,7 @@ def edit_with_graphsurgeon(
     _restore_inputs(model.graph, edited.graph)
     lost = {
         "attributes of": list(_restore_attributes(model.graph, edited.graph, hidden)),
-        "notes on": list(_restore_notes(model.graph, edited.graph)),
+        "notes on": list(_restore_notes(model.graph, edited.graph, written)),
     }
     return edited, [
         f"the {what} {listing(names)}, which it removed or renamed"
@@ -137,7 +138,7 @@ def _restore_attributes(old: ir.Graph, new: ir.Graph, hidden: Hidden) -> Iterato
                 survivor.attributes[name] = attribute
 
 
-def _restore_notes(old_graph: ir.Graph, new_graph: ir.Graph) -> Iterator[str]:
+def _restore_notes(old_graph: ir.Graph, new_graph: ir.Graph, written: Shapes) -> Iterator[str]:
     """Yields the names of what had notes and is gone."""
     for members in (nodes, values, lambda graph: list(graphs(graph))):
         survivors: dict[Any, Any] = {item.name: item for item in members(new_graph)}
@@ -152,13 +153,13 @@ def _restore_notes(old_graph: ir.Graph, new_graph: ir.Graph) -> Iterator[str]:
             if isinstance(old, ir.Node):
                 new.meta.update(old.meta)
             elif isinstance(old, ir.Value):
-                _restore_value(old, new)
+                _restore_value(old, new, written)
 
 
-def _restore_value(old: ir.Value, new: ir.Value) -> None:
+def _restore_value(old: ir.Value, new: ir.Value, written: Shapes) -> None:
     was_hidden = new.type is None and not isinstance(old.type, ir.TensorType)
-    if was_hidden or (new.type, new.shape) == (old.type, old.shape):  # with their denotations
-        new.type, new.shape = old.type, old.shape
+    if was_hidden or (new.type, new.shape) == (old.type, written.get(old, old.shape)):
+        new.type, new.shape = old.type, old.shape  # with their denotations
     elif new.type is None and (new.is_graph_input() or new.is_graph_output()):
         new.type = old.type
     if _QUANTIZATION in old.meta:

@@ -10,6 +10,7 @@ import contextlib
 import itertools
 import keyword
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -70,16 +71,18 @@ def set_aside(model: ir.Model) -> None:
         if own is not None and len(own) == len(dims):
             pairs = zip(dims, own, strict=True)
             value.shape = ir.Shape([a if type(a) is not Size else b for a, b in pairs])
-    shapes = [*outputs.values(), *filter(None, map(_input_shape, graph.inputs))]
-    given = {_spelled(dim) for shape in shapes for dim in shape.dims if _is_claim(dim)}
+    shapes = [_input_shape(value) for value in graph.inputs]
+    shapes += [outputs.get(v.name) for v in graph.outputs if v.uses() and not v.is_graph_input()]
+    given = Counter(_spelled(d) for shape in shapes if shape for d in shape.dims if _is_claim(d))
     taken = {str(dim) for value in graph.inputs for dim in value.meta.get(_OWN, ())}
 
     def new_symbol(label: int | str | None, place: str) -> Size:
         stem = re.sub(r"^(?=\d)|\W", "_", str(label or place), flags=re.ASCII)[:40]
         if keyword.iskeyword(stem) or stem.startswith(RUN_TIME_PREFIX):
             stem = f"_{stem}"
-        names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
-        name = next(n for n in names if n not in taken and (n == label or n not in given))
+        # ONNX Runtime equates sizes by name, so a name that axes share is given to no symbol.
+        names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(1)))
+        name = next(n for n in names if n not in taken and given[n] == (n == label))
         taken.add(name)
         return symbol(name)
 
@@ -100,7 +103,7 @@ def as_declared(model: ir.Model) -> Iterator[None]:
     """For a while, inputs and outputs have the shapes that are written for them."""
     proved = [(value, value.shape) for value in (*model.graph.inputs, *model.graph.outputs)]
     try:
-        for value, shape in list(_interface(model)):
+        for value, shape in list(interface(model)):
             value.shape = shape
         yield
     finally:
@@ -110,8 +113,8 @@ def as_declared(model: ir.Model) -> Iterator[None]:
 
 def forget_proofs(model: ir.Model) -> None:
     """Give each value a plain shape of its own, as in a file, for a user's code to edit."""
-    written = dict(_interface(model))
     derived = {value for value in model.graph.inputs if DECLARED not in value.meta}  # as labels are
+    written = {value: shape for value, shape in interface(model) if value not in derived}
     for value in values(model.graph):
         if (shape := written.get(value, value.shape)) is not None:
             names = [str(dim) if type(dim) is Size else dim for dim in shape.dims]
@@ -121,10 +124,20 @@ def forget_proofs(model: ir.Model) -> None:
     model.meta.pop(DECLARED, None)
 
 
-def _interface(model: ir.Model) -> Iterator[tuple[ir.Value, ir.Shape | None]]:
+def interface(model: ir.Model) -> Iterator[tuple[ir.Value, ir.Shape | None]]:
     """The shape to write for each input and output."""
+    names: dict[object, int | str] = {
+        dim: name
+        for value in model.graph.inputs
+        if DECLARED in value.meta
+        for dim, name in zip(dims_of(value) or (), declared_dims(value) or (), strict=True)
+        if type(dim) is Size and name is not None
+    }
     for value in model.graph.inputs:
-        yield value, _input_shape(value)
+        shape = _input_shape(value)
+        if shape is not None and DECLARED not in value.meta:  # made from other sizes, as labels are
+            shape = _like(shape, [names.get(dim, dim) for dim in shape.dims])
+        yield value, shape
     outputs = model.meta.get(DECLARED, {})
     for value in model.graph.outputs:
         declared, dims = outputs.get(value.name), dims_of(value)

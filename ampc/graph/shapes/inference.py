@@ -25,8 +25,6 @@ from ampc.graph.shapes.size import maximum
 from ampc.graph.shapes.symbolic import CONTENTS, TRACKED, contents
 from ampc.graph.verify import InvalidGraph
 
-INFERRED_SHAPE = "ampc.inferred_shape"
-
 CLAIMED_RANK = "ampc.claimed_rank"
 """In the ``meta`` of a value whose rank is declared, but could not be proved."""
 
@@ -58,7 +56,7 @@ def _sharpened(dims: Dims | None, known: Dims | None) -> Dims | None:
 
 
 class Inference:
-    def __init__(self, opsets: Mapping[str, int], trust_annotations: bool = False) -> None:
+    def __init__(self, opsets: Mapping[str, int]) -> None:
         self.opsets = opsets
         self._shapes: dict[Dims, ir.Shape] = {}
         self._equal = Equalities()

@@ -80,6 +80,8 @@ def _infer(
             except Exception as error:
                 complaint = complaint or str(error)
     sizes = {str(dim): dim for value in node.inputs for dim in dims_of(value) or ()}
+    # Some of ONNX's rules read a symbol as 0.
+    least = int("0" not in sizes and not all(isinstance(dim, int) for dim in sizes.values()))
     outputs = []
     for index in range(len(node.outputs)):
         proto = found.get(f"out{index}")
@@ -87,7 +89,9 @@ def _infer(
         if proto is not None and not holds_map(proto):
             kind = ir.serde.deserialize_type_proto_for_type(proto)
             if (shape := ir.serde.deserialize_type_proto_for_shape(proto)) is not None:
-                dims = tuple(d if type(d) is int and d >= 0 else sizes.get(str(d)) for d in shape)
+                dims = tuple(
+                    d if type(d) is int and d >= least else sizes.get(str(d)) for d in shape
+                )
         if type_name(kind) in (None, "tensor(undefined)"):
             kind = _type_from_signature(node, index, opsets)
         outputs.append((kind, dims))

@@ -32,7 +32,7 @@ BROADCASTING = {
     "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Mean", "Min", "Mod", "Mul", "Or", "Pow", "Sub",
     "Sum", "Where", "Xor",
 }  # fmt: skip
-MISJUDGED = {"Einsum", *windows.POOLS}
+MISJUDGED = {"Attention", "Einsum", *windows.POOLS}
 """Ops for which ONNX may infer a size that is wrong."""
 
 _TO_THE_END = 2**31 - 1
@@ -305,14 +305,39 @@ def _scaled(size: Dim, scale: float) -> Dim:
 
 @_rule(*windows.POOLS)
 def _pool(node: ir.Node, source: Dims) -> list[Dims | None]:
-    spatial = (windows.windowed(node) or (None,) * len(source))[2:]
-    return [(*source[:2], *spatial)] * 2
+    return [(*source[:2], *windows.windowed(node)[2:])] * 2
 
 
 @_rule("Attention")
-def _attention(node: ir.Node, _: Dims) -> list[Dims | None]:
-    keys, *caches = (dims_of(operand(node, index)) for index in (1, 4, 5))
-    return [None, *(_with(c, {2: add(c[2], keys[-2])}) if keys and c else None for c in caches)]
+def _attention(node: ir.Node, query: Dims) -> list[Dims | None]:
+    keys, values = (dims_of(operand(node, i)) or (None,) * len(query) for i in (1, 2))
+    heads, groups = query[1], keys[1]
+    depths, result = (keys[-1], values[-1]), _with(query, {-1: values[-1]})
+    if len(query) == 3:
+        heads, groups = attribute(node, "q_num_heads"), attribute(node, "kv_num_heads")
+        depths = floor_divide(keys[-1], groups), floor_divide(values[-1], groups)
+        result = _with(query, {-1: multiply(heads, depths[1])})
+    past = operand(node, 4)
+    length = add(0 if past is None else (dims_of(past) or (None,) * 4)[2], keys[-2])
+    caches = [(query[0], groups, length, depth) for depth in depths]
+    return [result, *caches, (query[0], heads, query[-2], length)]
+
+
+@_rule("BlackmanWindow", "HammingWindow", "HannWindow")
+def _window(node: ir.Node, _: Dims) -> Dims:
+    return contents(node.inputs[0]) or (None,)
+
+
+@_rule("GatherND")
+def _gathered(node: ir.Node, source: Dims) -> Dims | None:
+    *rows, depth = dims_of(operand(node, 1)) or (None,)
+    skipped = attribute(node, "batch_dims", 0)
+    return (*rows, *source[skipped + depth :]) if isinstance(depth, int) else None
+
+
+@_rule("CenterCropPad", "MaxUnpool", "QLinearConv", "StringNormalizer")
+def _same_rank(_: ir.Node, source: Dims) -> Dims:
+    return (None,) * len(source)
 
 
 def _microsoft(names: str) -> list[str]:

@@ -54,21 +54,25 @@ def _is_same(node: ir.Node) -> bool:
     return bool(attribute(node, "auto_pad", "").startswith("SAME"))
 
 
-def windowed(node: ir.Node) -> Dims | None:
+def _unknown(node: ir.Node) -> Dims:
+    return (None,) * len(dims_of(node.inputs[0]) or ())
+
+
+def windowed(node: ir.Node) -> Dims:
     axes, rounds_up = list(window_axes(node)), bool(attribute(node, "ceil_mode"))
     if not axes:
-        return None
+        return _unknown(node)
     if not _is_same(node):
         return None, None, *(axis.count(rounds_up) for axis in axes)
     if node.op_type in POOLS and any(n != 1 for n in attribute(node, "dilations", ())):
-        return None  # ONNX Runtime pads these as if they were not dilated
+        return _unknown(node)  # ONNX Runtime pads these as if they were not dilated
     return None, None, *(ceil_divide(axis.size, axis.stride) for axis in axes)
 
 
-def transposed(node: ir.Node) -> Dims | None:
+def transposed(node: ir.Node) -> Dims:
     axes = list(window_axes(node))
     if not axes or attribute(node, "output_shape"):
-        return None
+        return _unknown(node)
     dims = []
     for axis, extra in zip(axes, attribute(node, "output_padding", [0] * len(axes)), strict=True):
         stretched = multiply(axis.size, axis.stride)
