@@ -136,9 +136,9 @@ def test_labels_must_be_shaped_like_the_prediction():
 def test_a_rank_that_is_only_declared_is_checked_when_the_step_runs():
     proto = model(
         """g (float[b,1,3] x) => (float[b,3] y) <float[b,3] s>
-        { h = Mul(x, w) s = Squeeze(h) y = MatMul(s, v) }""",
+        { h = Mul(x, w) s = Squeeze(h) y = LayerNormalization(s, v) }""",
         w=(3,),
-        v=(3, 3),
+        v=(3,),
     )
     step = compiled(proto)
     assert_gradient(step, proto, {"x": RNG.normal(size=(2, 1, 3)).astype("f")})

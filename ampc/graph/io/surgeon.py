@@ -13,7 +13,7 @@ from ampc.graph.io.load import export_graphsurgeon, load_model
 from ampc.graph.io.protos import proto_graphs
 from ampc.graph.io.save import to_proto
 from ampc.graph.query import describe, graphs, name_of, nodes, op_name, values
-from ampc.graph.shapes.declared import forget_proofs, interface
+from ampc.graph.shapes.declared import DECLARED, OWN_SYMBOLS, forget_proofs, interface
 from ampc.support.errors import AmpcError, listing
 
 _MODEL_FIELDS = (
@@ -162,5 +162,6 @@ def _restore_value(old: ir.Value, new: ir.Value, written: Shapes) -> None:
         new.type, new.shape = old.type, old.shape  # with their denotations
     elif new.type is None and (new.is_graph_input() or new.is_graph_output()):
         new.type = old.type
-    if _QUANTIZATION in old.meta:
-        new.meta[_QUANTIZATION] = old.meta[_QUANTIZATION]
+    for key in (_QUANTIZATION, DECLARED, OWN_SYMBOLS):
+        if key in old.meta:
+            new.meta[key] = old.meta[key]

@@ -22,7 +22,8 @@ from ampc.graph.shapes.size import Size, symbol
 
 DECLARED = "ampc.declared"
 """In an input's ``meta``, its declared shape. In ``model.meta``, those of the outputs, by name."""
-_OWN = "ampc.own_symbols"  # an input's shape before any op made its sizes equal to others
+OWN_SYMBOLS = "ampc.own_symbols"
+"""In an input's ``meta``: its shape before any op made its sizes equal to others."""
 
 Declared = tuple[int | str | None, ...]
 
@@ -57,6 +58,14 @@ def _like(shape: ir.Shape, dims: list[Any]) -> ir.Shape:
     return ir.Shape(dims, [shape.get_denotation(axis) for axis in range(len(dims))])
 
 
+def _restore_own_symbols(value: ir.Value) -> None:
+    """The ops that once made two symbols one may be gone. An axis that a user changed stays so."""
+    own, dims = value.meta.get(OWN_SYMBOLS), () if value.shape is None else value.shape.dims
+    if own is not None and len(own) == len(dims):
+        axes = zip(dims, value.meta[DECLARED].dims, own, strict=True)
+        value.shape = ir.Shape([new if type(d) is Size or d == old else d for d, old, new in axes])
+
+
 def set_aside(model: ir.Model) -> None:
     """Record what is declared, and give a new symbol to each input's axis that has none yet."""
     graph, outputs = model.graph, dict(model.meta.get(DECLARED, {}))
@@ -66,15 +75,12 @@ def set_aside(model: ir.Model) -> None:
         if value.shape is not None and (is_new or any(map(_is_claim, dims))):
             outputs[name_of(value)] = value.shape
     model.meta[DECLARED] = outputs
-    for value in graph.inputs:  # the ops that once made two symbols one may be gone
-        own, dims = value.meta.get(_OWN), () if value.shape is None else value.shape.dims
-        if own is not None and len(own) == len(dims):
-            pairs = zip(dims, own, strict=True)
-            value.shape = ir.Shape([a if type(a) is not Size else b for a, b in pairs])
+    for value in graph.inputs:
+        _restore_own_symbols(value)
     shapes = [_input_shape(value) for value in graph.inputs]
     shapes += [outputs.get(v.name) for v in graph.outputs if v.uses() and not v.is_graph_input()]
     given = Counter(_spelled(d) for shape in shapes if shape for d in shape.dims if _is_claim(d))
-    taken = {str(dim) for value in graph.inputs for dim in value.meta.get(_OWN, ())}
+    taken = {str(dim) for value in graph.inputs for dim in value.meta.get(OWN_SYMBOLS, ())}
 
     def new_symbol(label: int | str | None, place: str) -> Size:
         stem = re.sub(r"^(?=\d)|\W", "_", str(label or place), flags=re.ASCII)[:40]
@@ -95,7 +101,7 @@ def set_aside(model: ir.Model) -> None:
                 new_symbol(_spelled(dim), f"{value.name}_{axis}") if _is_claim(dim) else dim
                 for axis, dim in enumerate(value.shape.dims)
             ]
-            value.shape, value.meta[_OWN] = ir.Shape(proved), proved
+            value.shape, value.meta[OWN_SYMBOLS] = ir.Shape(proved), proved
 
 
 @contextlib.contextmanager
@@ -120,7 +126,6 @@ def forget_proofs(model: ir.Model) -> None:
             names = [str(dim) if type(dim) is Size else dim for dim in shape.dims]
             shape = shape.copy() if value in derived else _like(shape, names)
         value.shape = shape
-        value.meta.pop(_OWN, None)
     model.meta.pop(DECLARED, None)
 
 
