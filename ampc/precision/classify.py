@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ampc.graph import marks
 from ampc.graph.marks import Role
+from ampc.graph.query import find_true_post_op
 from ampc.graph.tensors import dtype_name
 from ampc.precision.choices import Choices
 from ampc.precision.op_lists import OpLists, default_lists
@@ -58,11 +59,23 @@ def classify(
         return unsafe.get(site) or _by_list(site.op, member_of, level)
 
     decisions = [decide(site) for site in site_graph.sites]
+    _keep_masked_softmaxes(site_graph, decisions)
     for cause, sites in overridden.items():
         names = listing(site.node.name or "" for site in sites)
         why = unsafe[sites[0]].detail
         warn(f"the low list overrides the safety rule {cause!r} for {names} ({why})")
     return Classification(site_graph, decisions, _tie_sequences(site_graph, decisions))
+
+
+def _keep_masked_softmaxes(site_graph: SiteGraph, decisions: list[Decision | None]) -> None:
+    """A mask that stays fp32, for whatever reason, keeps a fill that 16 bits would not hold."""
+    kept = Decision(False, "mask", "it reads scores that are masked in fp32")
+    for site in site_graph.with_op("Where"):
+        decision = decisions[site.index]
+        if marks.FILLS_MASK in site.node.meta and decision and not decision.low:
+            for node in find_true_post_op(site.node.outputs[0]):
+                for reader in site_graph.of_node.get(node, ()):
+                    decisions[reader.index] = decisions[reader.index] or kept
 
 
 def _by_list(op: str, member_of: str | None, level: str) -> Decision | None:

@@ -16,6 +16,8 @@ def quirk(node: ir.Node, dtype: ir.DataType) -> str | None:
     op = op_name(node)
     if op == "MaxPool" and len(results(node)) > 1:
         return "its kernel gives no indices"
+    if op == "Dropout" and ops.is_random(node):
+        return "it has no kernel, and in a browser none on the CPU either"
     if dtype == FLOAT:
         return None
     if op == "Resize" and attribute(node, "mode") == "cubic":
