@@ -62,6 +62,13 @@ def test_a_sum_that_may_be_atomic_stays_fp32(op, shape, axes, expected):
     assert cause(f"r = {op}(h, axes)", shape, "bfloat16", axes=axes) == expected
 
 
+def test_a_transpose_does_not_hide_a_sum_over_leading_axes():
+    assert (
+        cause("t = Transpose(h) r = ReduceSum(t, axes)", "512, 32", "bfloat16", axes=[1])
+        == "accumulation"
+    )
+
+
 def reduces_atomically(model, feeds):
     from tests.null_device import plan
 

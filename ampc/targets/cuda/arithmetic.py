@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ampc.graph import ops
 from ampc.graph.builder import Tensor
 from ampc.graph.query import attribute, op_name, operand, operands, produced_by
-from ampc.graph.shapes.dims import dims_of
+from ampc.graph.shapes.dims import Dims, dims_of
 from ampc.graph.shapes.reductions import count, reduced_axes, terms
 from ampc.graph.tensors import FLOAT, INT64, scalar_constant
 from ampc.targets.arithmetic import IN_FP32, Arithmetic, Holds, Kernel
@@ -92,13 +92,22 @@ def _may_add_atomically(node: ir.Node) -> bool:
     dims, axes = dims_of(node.inputs[0]), reduced_axes(node)
     if dims is None or axes is None:
         return True
+    orders = [(dims, axes)]
+    transpose = produced_by(node.inputs[0], "Transpose")
+    if transpose and (before := dims_of(transpose.inputs[0])):  # the provider may move it later
+        order = attribute(transpose, "perm", range(len(dims))[::-1])
+        orders.append((before, sorted(order[axis] for axis in axes)))
+    return any(terms(node) >= 2 * _rows_of_a_block(*order) for order in orders)
+
+
+def _rows_of_a_block(dims: Dims, axes: list[int]) -> float:
+    """Infinite unless the axes lead."""
     reduced = [axis for axis in axes if dims[axis] != 1]
     ahead = [dims[axis] for axis in range(max(reduced, default=0)) if axis not in axes]
     if not reduced or any(isinstance(dim, int) and dim != 1 for dim in ahead):
-        return False
+        return math.inf
     width = min(count(dims[reduced[-1] + 1 :]), _WARP)
-    rows_of_a_block: float = _BLOCK / 2 ** math.ceil(math.log2(max(width, 1))) * _ROWS_PER_THREAD
-    return terms(node) >= 2 * rows_of_a_block
+    return _BLOCK / 2.0 ** math.ceil(math.log2(max(width, 1))) * _ROWS_PER_THREAD
 
 
 def _atomically(k: Kernel, rows: Tensor) -> Tensor:
