@@ -31,7 +31,7 @@ def errors(model: Path | None, batches: list[dict], expected: list[list]) -> lis
 def measure(bench: Bench) -> Result:
     if obstacle := webgpu_obstacle():
         raise RuntimeError(f"WebGPU is not available: {obstacle}")
-    rows, sizes, worst, factors = [], {}, {}, {}
+    rows, sizes, seen, unseen, factors = [], {}, {}, {}, {}
     for name in (name for name in bench.names if name != HARD):
         source, made = bench.entry(name), bench.converted(name, "webgpu")
         batches = [bench.feeds(name), bench.feeds(name, "held_out.npz")]
@@ -41,7 +41,7 @@ def measure(bench: Bench) -> Result:
         predicted = json.loads(made.run.stdout)["error"] if made.path else FAILED
         sizes[name] = made.path.stat().st_size / source.stat().st_size if made.path else FAILED
         if in_fp32[0] <= RIGHT_IN_FP32:
-            worst[name] = float(np.max(measured))
+            seen[name], unseen[name] = measured
             factors[name] = float(np.exp(abs(np.log(predicted / measured[0]))))
         figures = (
             ([predicted], ".1e"),
@@ -55,7 +55,8 @@ def measure(bench: Bench) -> Result:
         ("Model", "Predicted", "Measured, calibration / held out", "Size", "In fp32"), rows
     )
     result.blocks.append(f"The adapter is {'a GPU' if webgpu_has_gpu() else 'software'}.")
-    result.at_most("Error measured on WebGPU", 1e-2, worst, ".1e")
+    result.at_most("Error measured on the calibration batch", 1e-2, seen, ".1e")
+    result.at_most("Error measured on the held-out batch", 1e-2, unseen, ".1e")
     result.at_most("Size", 0.55, sizes)
     result.at_most("Factor between the predicted and the measured error", 2, factors, ".2f")
     return result

@@ -5,8 +5,8 @@ import pytest
 
 import ampc
 from ampc.precision.rules import RULES
-from tests.conversion.judging import convert, normal, run_fp32, run_rounded, with_weights
-from tests.helpers import parse, relative_error
+from tests.conversion.judging import convert, judged_error, normal, run_fp32, with_weights
+from tests.helpers import parse
 
 # Each body computes t from h, between two products, so that placement alone would lower all of it.
 BODIES = {
@@ -51,7 +51,7 @@ def between_products(body):
 
 def error_of(model, feeds, **options):
     result = convert(model, probe=False, **options)
-    return relative_error(run_rounded(result.model, feeds), run_fp32(model, feeds)), result
+    return judged_error(result.model, feeds, run_fp32(model, feeds)), result
 
 
 @pytest.mark.parametrize("name", BODIES)
@@ -113,7 +113,7 @@ def test_a_mild_mask_keeps_the_scores_of_a_fully_masked_row(dtype):
     )
     result, feeds = convert(model, dtype), {"x": normal(2, 6, 8), "given": PADDING}
     assert result.report.ops["Softmax"] == {dtype: 1}
-    assert relative_error(run_rounded(result.model, feeds), run_fp32(model, feeds)) < 2e-2
+    assert judged_error(result.model, feeds, run_fp32(model, feeds)) < 2e-2
 
 
 @pytest.mark.parametrize(("angle", "precision"), [("h", "float16"), ("x", "float32")])
