@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import ampc.autodiff  # noqa: F401  (its decompositions have names too)
 from ampc.graph.builder import Tensor
 from ampc.graph.query import describe
 from ampc.graph.schemas import onnx_schema, runtime_op_names
@@ -16,7 +18,6 @@ from ampc.support.errors import AmpcError, one_line
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_BUILT_IN = frozenset(REWRITES)
 _ANY_OPSET = 2**15
 
 
@@ -32,8 +33,10 @@ def rewrite_rule(
     ``check(m)`` returns why to leave a match as it is, or None. ``opset`` is the oldest in which
     the replacement can be written. The ``fuse`` pass tries these ahead of its own rewrites.
     """
-    if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name) or name in _BUILT_IN:
-        raise AmpcError(f"a rewrite needs a name that no built-in rewrite has, not {name!r}")
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
+        raise AmpcError(f'a rewrite needs a name, as in "my-rewrite", not {name!r}')
+    if name in REWRITES and REWRITES[name].is_built_in:
+        raise AmpcError(f"{name!r} is the name of a built-in rewrite; choose another")
     if type(opset) is not int or opset < 1:
         raise AmpcError(f"rewrite {name!r}: opset must be a positive integer, not {opset!r}")
     if check is not None and not callable(check):
@@ -56,11 +59,7 @@ def rewrite_rule(
                 raise _failure(m, f"it gave {given!r}, which is not a tensor of m.b")
             return None if given is None else items
 
-        others = {key: found for key, found in REWRITES.items() if key != name}
-        own = {key: found for key, found in others.items() if key not in _BUILT_IN}
-        REWRITES.clear()
-        REWRITES.update({**own, name: Rewrite(name, FUSE, outputs, replace, checked, opset)})
-        REWRITES.update(others)
+        REWRITES[name] = Rewrite(name, FUSE, outputs, replace, checked, opset, is_built_in=False)
         return function
 
     return add
@@ -76,6 +75,9 @@ def _traced(name: str, pattern: Callable[..., Any]) -> tuple[Pattern, ...]:
     for op in sorted({op for output in outputs for op in op_names(output)}):
         if "." not in op and not onnx_schema("", op, _ANY_OPSET) and op not in runtime_op_names():
             raise AmpcError(f"the pattern of rewrite {name!r} has the unknown op {op!r}")
+    for variable in list(inspect.signature(pattern).parameters)[1:]:
+        if hasattr(Match, variable) or variable in Match.__annotations__:
+            raise AmpcError(f"a variable of rewrite {name!r} cannot be named {variable!r}")
     return outputs
 
 

@@ -7,6 +7,7 @@ from ampc.passes.context import Context
 from ampc.passes.registry import register
 from ampc.rewrite.fuse import fuse
 from ampc.rewrite.journal import journal_of
+from ampc.rewrite.rule import FUSE, of_stage
 from ampc.rewrite.simplify.weights import share_weights
 from ampc.support.options.rewriting import Fuse
 from ampc.targets import find_target
@@ -18,9 +19,13 @@ def run(context: Context, options: Fuse) -> bool:
     model, target = context.model, find_target(context.settings.target)
     before = opset_of(model)
     may_raise_opset = not options.keep_opset and target.opsets.raises_to_fuse
-    count = fuse(model, target, may_raise_opset, journal_of(model, options.without_rewrites))
+    journal = journal_of(model, options.without_rewrites)
+    count = fuse(model, target, may_raise_opset, journal)
+    for rewrite in of_stage(FUSE):
+        if not rewrite.is_built_in and rewrite.name not in journal.without:
+            context.note(journal.account(rewrite.name))
     if opset_of(model) > before:
         context.note(f"raised the opset from {before} to {opset_of(model)}, for norm and Gelu ops")
     if marks.PARAMETERS not in model.meta:  # a step finds its frozen weights by name
         count += share_weights(model)
-    return count > 0
+    return count > 0 or opset_of(model) > before

@@ -15,7 +15,9 @@ from ampc.targets import find_target
 def run(context: Context, options: Simplify) -> bool:
     """Share common subexpressions, and fold transposes, reshapes and shape arithmetic."""
     model, journal = context.model, journal_of(context.model, options.without_rewrites)
-    if marks.PARAMETERS in model.meta:  # the backward pass may have added what the target lacks
-        write_out_unsupported(model, find_target(context.settings.target), journal)
     simplify(model, journal)
+    # The backward pass may have added nodes that the target cannot run.
+    target, is_step = find_target(context.settings.target), marks.PARAMETERS in model.meta
+    if is_step and write_out_unsupported(model, target, journal):
+        simplify(model, journal)
     return True

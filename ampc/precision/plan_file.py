@@ -16,6 +16,7 @@ from ampc.graph.tensors import LOW_TYPES, dtype_name, finite_bounds, is_constant
 from ampc.precision.mask_fills import fills_a_mask
 from ampc.precision.plan import Decision, Plan
 from ampc.precision.sites import Site, SiteGraph, find_sites
+from ampc.rewrite.journal import journal_of
 from ampc.support.config import as_names, as_table, check_format, check_keys, read_json
 from ampc.support.errors import AmpcError, did_you_mean
 from ampc.support.files import PathLike
@@ -38,6 +39,8 @@ def plan_text(plan: Plan, level: str, keep_opset: bool = False) -> str:
         for precision in [low if d.low else "float32"]
     )
     settings = "".join(f'  "{k}": {json.dumps(v)},\n' for k, v in zip(_KEYS, head, strict=False))
+    if without := sorted(journal_of(site_graph.model).without):
+        settings += f'  "without_rewrites": {json.dumps(without)},\n'
     lines = (
         json.dumps(dict(zip(_NODE_KEYS, row, strict=True)), ensure_ascii=False) for row in rows
     )
@@ -55,12 +58,13 @@ class PlanFile:
     keep_opset: bool
     entries: dict[str, tuple[str, Decision]]
     """Each site's op and decision, by its key."""
+    without_rewrites: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, path: PathLike) -> PlanFile:
         where, table = f"plan {path}", read_json(path, "plan")
         check_format(table, FORMAT, where)
-        check_keys(table, _KEYS, where)
+        check_keys(table, (*_KEYS, "without_rewrites"), where)
         if not isinstance(table.get("nodes"), list):
             raise AmpcError(f"{where} has no list of nodes")
         try:
@@ -75,7 +79,8 @@ class PlanFile:
             if entries.setdefault(key, entry) is not entry:
                 raise AmpcError(f"{where} lists the result {key!r} twice")
         low_io = as_names(table.get("low_io"), f"{where}: low_io")
-        return cls(where, settings, low_io, keep_opset, entries)
+        without = as_names(table.get("without_rewrites"), f"{where}: without_rewrites")
+        return cls(where, settings, low_io, keep_opset, entries, without)
 
     @classmethod
     def of(cls, plan: Plan, settings: Settings, title: str) -> PlanFile:
@@ -113,7 +118,7 @@ class PlanFile:
         return Plan(site_graph, [found for found in decisions.values() if found], "file")
 
     def _decision(self, site: Site) -> Decision | None:
-        """A node that the plan's maker did not rewrite so takes that of the nodes it stands for."""
+        """A node that a rewrite has made since the plan is low if all that it stands for were."""
         op, decision = self.entries.get(site.key, (None, None))
         if op == site.op:
             return decision

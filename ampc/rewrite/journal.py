@@ -38,6 +38,13 @@ class Journal:
         gone = {name for entry in self.applied for name in entry.nodes}
         return [entry for entry in self._refused.values() if gone.isdisjoint(entry.nodes)]
 
+    def account(self, rewrite: str) -> str:
+        """One line on what a rewrite did, with its first refusal."""
+        count = sum(entry.rewrite == rewrite for entry in self.applied)
+        refused = [entry for entry in self.refusals if entry.rewrite == rewrite]
+        text = f"rewrite {rewrite!r} replaced {count} of {count + len(refused)} matches"
+        return f"{text}; not at {refused[0].nodes[-1]!r}: {refused[0].reason}" if refused else text
+
 
 def journal_of(model: ir.Model, without: Collection[str] = ()) -> Journal:
     """The model's journal. Rewrites that are named here stay out of later passes too."""

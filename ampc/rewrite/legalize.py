@@ -87,19 +87,17 @@ def lacking_kernels(model: ir.Model, target: Target) -> list[ir.Node]:
     return [node for node in members if op_name(node) in ended]
 
 
-def unsupported(model: ir.Model, target: Target) -> list[ir.Node]:
-    """The nodes that have a decomposition, and that the target cannot run even in fp32."""
+def unsupported(model: ir.Model, target: Target, *, at_any_opset: bool = False) -> list[ir.Node]:
+    """The nodes that have a decomposition, and that the target cannot run even in fp32.
+
+    Unless ``at_any_opset``, a missing kernel counts only past the target's complete opset.
+    """
     opset, known = opset_of(model), _decomposed_ops()
-    is_late = opset > target.opsets.complete
-    return [
-        node
-        for node in nodes(model.graph)
-        if op_name(node) in known
-        and (
-            (is_late and not node.domain and not _runs(target, node.op_type, opset))
-            or target.quirk(node, FLOAT)
-        )
-    ]
+    missing = {op for op in known if "." not in op and not _runs(target, op, opset)}
+    if opset <= target.opsets.complete and not at_any_opset:
+        missing.clear()
+    members = (node for node in nodes(model.graph) if op_name(node) in known)
+    return [node for node in members if op_name(node) in missing or target.quirk(node, FLOAT)]
 
 
 def raise_to_write_out(model: ir.Model, target: Target) -> None:
@@ -120,8 +118,9 @@ def write_out(
 
 
 def write_out_unsupported(model: ir.Model, target: Target, journal: Journal | None = None) -> int:
-    """For nodes that were added after the opset was settled."""
-    return write_out(model, target, unsupported(model, target), journal)
+    """For a step, whose opset is settled: a node on the CPU would cost two copies in each run."""
+    found = unsupported(model, target, at_any_opset=True)
+    return write_out(model, target, [node for node in found if not ops.is_random(node)], journal)
 
 
 def _decomposed_ops() -> set[str]:

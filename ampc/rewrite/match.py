@@ -32,6 +32,19 @@ class Scope:
 class Match:
     """``m["x"]`` is the value of a variable, and ``m.x`` is that as a tensor of ``m.b``."""
 
+    scope: Scope
+    rewrite: Rewrite
+    root: ir.Node
+    outputs: Sequence[ir.Value]
+    """The values that the replacement stands for."""
+    anchor: ir.Node
+    """The node ahead of which the replacement is built."""
+    built: list[ir.Node]
+    successor: ir.Node | None = None
+    """The node that ``amended`` built."""
+    replaced: dict[ir.Value, ir.Value]
+    """What became of the outputs, once the replacement is in place."""
+
     def __init__(
         self,
         scope: Scope,
@@ -41,14 +54,7 @@ class Match:
         outputs: Sequence[ir.Value],
     ) -> None:
         self.scope, self.rewrite, self.root, self._found = scope, rewrite, root, found
-        self.outputs = outputs
-        """The values that the replacement stands for."""
-        self.anchor = root
-        """The node ahead of which the replacement is built."""
-        self.built: list[ir.Node] = []
-        self.successor: ir.Node | None = None
-        self.replaced: dict[ir.Value, ir.Value] = {}
-        """What became of the outputs, once the replacement is in place."""
+        self.outputs, self.anchor, self.built, self.replaced = outputs, root, [], {}
 
     @functools.cached_property
     def nodes(self) -> list[ir.Node]:

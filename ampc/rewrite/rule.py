@@ -54,6 +54,7 @@ class Rewrite:
     """Returns why the match must stay as it is, or None."""
     opset: int = 1
     """The oldest in which the replacement can be written."""
+    is_built_in: bool = True
 
     @property
     def roots(self) -> Collection[str]:
@@ -62,7 +63,6 @@ class Rewrite:
 
 
 REWRITES: dict[str, Rewrite] = {}
-"""Where two match at one node, the earlier is tried first."""
 
 
 def rewrite(
@@ -76,7 +76,8 @@ def rewrite(
     """Register the decorated function as the replacement of ``pattern(op, *variables)``."""
 
     def register(replace: Replacement) -> Rewrite:
-        assert name not in REWRITES, name
+        if name in REWRITES:
+            raise AmpcError(f"two rewrites have the name {name!r}")
         REWRITES[name] = Rewrite(name, stage, trace(pattern), replace, check, opset)
         return REWRITES[name]
 
@@ -91,10 +92,14 @@ def decomposition(
 
 
 def of_stage(stage: Stage) -> list[Rewrite]:
-    return [found for found in REWRITES.values() if found.stage is stage]
+    """In the order in which they are tried: users' first, and then as they were registered."""
+    members = (found for found in REWRITES.values() if found.stage is stage)
+    return sorted(members, key=lambda found: found.is_built_in)
 
 
 def require_known(names: Iterable[str]) -> None:
+    """Those that give a node its gradient, or run it on the CPU, are not for users to name."""
+    known = [name for name, found in REWRITES.items() if found.stage not in (GRADIENT, CPU)]
     for name in names:
-        if name not in REWRITES:
-            raise AmpcError(f"there is no rewrite {name!r}{did_you_mean(name, REWRITES)}")
+        if name not in known:
+            raise AmpcError(f"there is no rewrite {name!r}{did_you_mean(name, known)}")

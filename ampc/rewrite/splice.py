@@ -51,7 +51,7 @@ def splice(m: Match, new: Sequence[Tensor | None]) -> None:
     if m.successor is not None:
         m.successor.name, m.successor.doc_string = m.root.name, m.root.doc_string
         m.successor.metadata_props.update(m.root.metadata_props)
-    for node in m.nodes if keeps_names else ():
+    for node in m.nodes if keeps_names or m.successor else ():
         remove_node(node)
 
 

@@ -43,3 +43,11 @@ def runtime_gelu(m: Match) -> Tensor:
 def quick_gelu(m: Match) -> Tensor:
     x = m.operands[0]
     return x * m.b.Sigmoid(x * m.attribute("alpha", 1.702))
+
+
+@decomposition("log-softmax", "LogSoftmax", check=is_fp32, opset=18)
+def log_softmax(m: Match) -> Tensor:
+    b, axes = m.b.noting({marks.KEEP_FP32: "it sums exponentials"}), [m.attribute("axis", -1)]
+    x = b.wrap(m.operands[0])
+    shifted = x - b.ReduceMax(x, axes)
+    return shifted - b.Log(b.ReduceSum(b.Exp(shifted), axes))

@@ -1,0 +1,246 @@
+"""For each rewrite, graphs that it must change, and near misses that it must leave alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ampc.graph import marks
+from ampc.graph.io.save import to_proto
+from ampc.graph.query import nodes
+from ampc.graph.tensors import LOW_TYPES
+from ampc.graph.verify import verify
+from ampc.passes.manager import load_normalized
+from ampc.rewrite import rule
+from ampc.rewrite.driver import Driver
+from ampc.rewrite.fuse import fuse
+from ampc.rewrite.fusions.masks import select_masks
+from ampc.rewrite.journal import Journal
+from ampc.rewrite.simplify.casts import remove_redundant_casts
+from ampc.rewrite.simplify.sweep import simplify
+from ampc.targets import find_target
+from tests.conversion.judging import run_fp32
+from tests.helpers import parse
+
+INPUTS = "float[N,4] x, float[4,4] w, float[N,T,4] z, float[2,2,4,6] image, int64[N,4] given"
+CONSTANTS = """<
+    float zero = {0}, float one = {1}, float two = {2}, float three = {3}, float half = {0.5},
+    float back = {-0.5}, float root = {1.4142135}, float eps = {1e-5}, float[1,1,1] deep = {1e-5},
+    float c = {0.044715}, float k = {0.7978846}, float loud = {100}, float huge = {1e6},
+    float billion = {-1e9}, float least = {-3.4028234e38}, float mild = {-1e4}, bool on = {1},
+    float[4] g = {1, -2, 3, 0.5}, float[2] pair = {0.5, 2}, float[2,2] square = {1, 2, 3, 4},
+    float[4] causal = {0, 0, -1e9, -1e9}, int64[1] a0 = {0}, int64[1] last = {-1},
+    int64[2] a01 = {0, 1}, int64[2] pairs = {-1, 2}, int64[2] halves = {2, 2},
+    int64[4] no_pads = {0, 0, 0, 0}, int64[4] pads = {0, 1, 0, 0}, int64[4,1] rows = {1, 1, -1, 0},
+    int64[2] fours = {4, 4}, int64[1,4] places = {1, 1, 3, 0}>"""
+
+
+def feeds(seed=0):
+    rng = np.random.default_rng(seed)
+    shapes = {"x": (3, 4), "w": (4, 4), "z": (3, 5, 4), "image": (2, 2, 4, 6)}
+    made = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    return made | {"given": np.array([[1, 1, 0, 0], [0, 0, 0, 0], [0, 0, 1, 1]])}
+
+
+def model_of(body, opset=21, outputs="float[] y"):
+    return parse(f"g ({INPUTS}) => ({outputs}) {CONSTANTS} {{ {body} }}", opset)
+
+
+def assert_same(source, model, seed=0, tolerance=2e-5):
+    verify(model)
+    expected, actual = run_fp32(source, feeds(seed)), run_fp32(to_proto(model), feeds(seed))
+    assert list(actual) == list(expected)
+    for name, array in expected.items():
+        np.testing.assert_allclose(actual[name], array, tolerance, tolerance, strict=True)
+
+
+def apply_stage(model, stage, journal):
+    if stage is rule.FUSE:
+        fuse(model, find_target("cuda"), True, journal)
+    elif stage is rule.MASKS:
+        select_masks(model, LOW_TYPES["float16"], journal)
+    elif stage is rule.SIMPLIFY:
+        simplify(model, journal)
+    elif stage is rule.CLEAN:
+        remove_redundant_casts(model, journal)
+    else:
+        Driver(model, rule.of_stage(stage), journal).sweep()
+
+
+def rewritten_by(name, source, prepare=None):
+    """The model after this rewrite alone, and whether it applied."""
+    model, journal = load_normalized(source), Journal(without=set(rule.REWRITES) - {name})
+    if prepare:
+        prepare(model)
+    apply_stage(model, rule.REWRITES[name].stage, journal)
+    return model, bool(journal.applied)
+
+
+@dataclass
+class Example:
+    hits: list
+    misses: list
+    prepare: object = None
+    tolerance: float = 2e-5
+
+
+def as_bias_gradient(model):
+    *_, bias, total = nodes(model.graph)
+    total.meta.update({marks.ROLE: marks.Role.BACKWARD, marks.ORIGINS: (bias,)})
+
+
+def selecting(model):
+    select_masks(model, LOW_TYPES["float16"])
+
+
+CENTER = "m = ReduceMean(x, last) d = Sub(x, m)"
+SPREAD = "v = ReduceMean(q, last) e = Add(v, eps) r = Sqrt(e)"
+RMS = f"q = Pow(x, two) {SPREAD}"
+ERF = "a = Div(x, root) e = Erf(a) p = Add(e, one) q = Mul(x, p)"
+OFF = "f = Cast<to=1>(given) off = Sub(one, f)"
+KEEP = "keep = Cast<to=9>(given)"
+TABLE = "blank = ConstantOfShape<value=float[1] {%s}>(fours) row = Mul(g, w) part = Gather(row, a0)"
+SCATTER = 's = ScatterElements<reduction="%s">(blank, places, part) y = Add(w, s)'
+POOL = "m, i = MaxPool<kernel_shape=[2,2], %s>(image) f = Cast<to=1>(i) y = Add(m, f)"
+NOISE = "n = RandomUniformLike%s(x) t = GreaterOrEqual(n, zero) y = Where(t, x, one)"
+
+
+def masked(fill, scores="x", end="y = Softmax(a)"):
+    return f"{OFF} m = Mul(off, {fill}) a = Add({scores}, m) {end}"
+
+
+# fmt: off
+EXAMPLES = {
+    "layer-norm": Example(
+        [f"{CENTER} q = Pow(d, two) {SPREAD} n = Div(d, r) s = Mul(n, g) y = Add(g, s)",
+         f"{CENTER} again = Sub(x, m) q = Mul(d, d) {SPREAD} y = Div(again, r)",
+         f"{CENTER} same = Cast<to=1>(d) q = Pow(same, two) {SPREAD} y = Div(d, r)",
+         f"{CENTER} q = Pow(d, two) {SPREAD} n = Div(d, r) y = Mul(n, n)"],
+        [f"{CENTER} q = Pow(d, two) {SPREAD} n = Div(d, r) y = Mul(n, d)",
+         f"{CENTER} q = Pow(d, two) {SPREAD} y = Div(x, r)",
+         f"{CENTER} q = Pow(d, two) {SPREAD} y = Div(r, d)",
+         f"m = ReduceMean(x, a0) d = Sub(x, m) q = Pow(d, two) {SPREAD} y = Div(d, r)",
+         f"m = ReduceMean(x, last) d = Sub(m, x) q = Pow(d, two) {SPREAD} y = Div(d, r)"]),
+    "rms-norm": Example(
+        [f"{RMS} i = Reciprocal(r) n = Mul(i, x) same = Cast<to=1>(n) y = Mul(g, same)",
+         f"{RMS} i = Div(one, r) n = Mul(x, i) y = Mul(n, x)"],
+        [f"a = Abs(x) q = Pow(a, a) {SPREAD} y = Div(a, r)",
+         f"{RMS} i = Div(two, r) y = Mul(x, i)",
+         f"{RMS} n = Div(x, r) y = Add(n, v)",
+         "q = Pow(x, two) v = ReduceMean(q, last) e = Add(v, deep) r = Sqrt(e) y = Div(x, r)",
+         "q = Mul(w, w) v = ReduceMean<keepdims=0>(q, last) e = Add(v, eps) r = Sqrt(e)"
+         " y = Div(w, r)"]),
+    "gelu": Example(
+        [f"{ERF} y = Mul(q, half)",
+         f"{ERF} same = Cast<to=1>(q) y = Div(same, two)",
+         "p = Pow(x, three) a = Mul(p, c) s = Add(x, a) i = Mul(s, k) t = Tanh(i) u = Add(t, one)"
+         " h = Mul(x, half) y = Mul(h, u)"],
+        [f"{ERF} y = Mul(q, k)",
+         f"{ERF} h = Mul(q, half) y = Add(h, e)",
+         "a = Div(x, root) e = Erf(a) p = Add(e, one) q = Mul(g, p) y = Mul(q, half)"]),
+    "select-mask": Example(
+        [masked("least"), masked("billion"),
+         f"s = Mul(x, loud) {masked('billion', 's')}",
+         f"s = Mul(x, huge) {masked('least', 's')}",
+         f"s = Add(x, causal) {masked('billion', 's')}",
+         f"{KEEP} s = Where(keep, x, least) {masked('least', 's')}",
+         f"{KEEP} m = Where(keep, zero, billion) a = Add(m, x) y = Softmax(a)"],
+        [masked("mild"), masked("billion", end="y = Tanh(a)"),
+         masked("billion", end="p = Softmax(a) y = Add(p, a)"),
+         "m = Mul(x, billion) a = Add(x, m) y = Softmax(a)"]),
+    "shift-mask": Example(
+        [masked("mild")], [masked("billion"), masked("mild", end="y = Softmax<axis=0>(a)")],
+        tolerance=1e-3),  # beside 10,000, the source's own steps are that large
+    "mark-fill": Example(
+        [f"{KEEP} s = Mul(x, huge) a = Where(keep, s, billion) y = Softmax(a)",
+         f"{KEEP} a = Where(keep, least, x) y = Softmax(a)"],
+        [f"{KEEP} a = Where(keep, x, mild) y = Softmax(a)", f"{KEEP} y = Where(keep, x, least)"]),
+    "unselect-mask": Example([masked("billion")], [masked("least")], selecting),
+    "cast-of-widened": Example(
+        ["h = Cast<to=10>(x) a = Cast<to=1>(h) b = Cast<to=11>(a) y = Cast<to=1>(b)"],
+        ["h = Cast<to=11>(x) a = Cast<to=1>(h) b = Cast<to=11>(a) y = Cast<to=1>(b)"]),
+    "idle-cast": Example(
+        ["a = Cast<to=1>(x) y = Relu(a)", "y = Cast<to=1>(x)"],
+        ["a = Cast<to=11>(x) y = Cast<to=1>(a)"]),
+    "repeated-cast": Example(
+        ["a = Cast<to=11>(x) b = Cast<to=11>(x) s = Add(a, b) y = Cast<to=1>(s)"],
+        ["a = Cast<to=11>(x) b = Cast<to=11>(g) s = Add(a, b) y = Cast<to=1>(s)"]),
+    "copy": Example(
+        ["a = Identity(x) y = Relu(a)"], ["y = Identity(x)", "a = Cast<to=1>(x) y = Relu(a)"]),
+    "lone-operand": Example(["a = Max(x) y = Relu(a)"], ["a = Max(x, g) y = Relu(a)"]),
+    "neutral-operand": Example(
+        ["a = Mul(one, x) b = Sub(a, zero) y = Relu(b)"],
+        ["a = Sub(zero, x) y = Relu(a)", "a = Div(one, x) y = Relu(a)"]),
+    "double-negation": Example(["a = Neg(x) b = Neg(a) y = Add(a, b)"], ["a = Abs(x) y = Neg(a)"]),
+    "scatter-into-sum": Example(
+        [f"{TABLE % 0} {SCATTER % 'add'}"],
+        [f"{TABLE % 1} {SCATTER % 'add'}", f"{TABLE % 0} {SCATTER % 'mul'}"]),
+    "late-expand": Example(
+        ["e = Expand(g, fours) y = Sub(w, e)", "e = Expand(g, fours) y = Div(e, w)"],
+        ["e = Expand(g, fours) y = Mul(e, g)"]),
+    "unchanged-shape": Example(
+        ["a = Reshape(w, fours) y = Relu(a)"], ["a = Reshape(w, pairs) y = Relu(a)"]),
+    "no-padding": Example(["a = Pad(x, no_pads) y = Relu(a)"], ["a = Pad(x, pads) y = Relu(a)"]),
+    "view-of-view": Example(
+        ["a = Flatten(z) y = Reshape(a, pairs)"], ["a = Transpose(z) y = Reshape(a, pairs)"]),
+    "computed-target": Example(
+        ["s = Shape<end=2>(z) t = Concat<axis=0>(s, halves) y = Reshape(z, t)"],
+        ["s = Shape(z) t = Transpose<perm=[1,0,2]>(z) y = Reshape(t, s)"]),
+    "scale-after-view": Example(
+        ["a = Div(z, two) b = Reshape(a, pairs) y = MatMul(b, square)"],
+        ["a = Div(two, z) b = Reshape(a, pairs) y = MatMul(b, square)",
+         "a = Mul(z, g) b = Reshape(a, pairs) y = MatMul(b, square)"]),
+    "transpose-of-transpose": Example(
+        ["a = Transpose<perm=[1,2,0]>(z) y = Transpose<perm=[1,0,2]>(a)"],
+        ["a = Transpose(z) b = Softmax(a) y = Transpose(b)"]),
+    "idle-transpose": Example(
+        ["a = Unsqueeze(x, a0) y = Transpose<perm=[1,0,2]>(a)"],
+        ["a = Unsqueeze(x, a0) y = Transpose<perm=[2,0,1]>(a)"]),
+    "transposed-product": Example(
+        ["a = Gemm<transB=1, alpha=2.0>(x, w) y = Transpose(a)"],
+        ["a = Gemm(x, w, g) y = Transpose(a)", "a = Gemm(x, w) y = Transpose<perm=[0,1]>(a)"]),
+    "transposed-factor": Example(
+        ["a = Transpose(w) y = MatMul(a, a)", "a = Transpose(x) y = Gemm<transA=1>(a, w, g)"],
+        ["a = Transpose(w) y = MatMul(z, a)", "a = Transpose(w) y = Gemm(w, w, a)"]),
+    "bias-gradient": Example(
+        ["p = MatMul(z, w) a = Add(p, g) y = ReduceSum<keepdims=0>(a, a01)"],
+        ["p = MatMul(z, w) a = Add(p, g) y = ReduceSum<keepdims=0>(a, a0)"], as_bias_gradient),
+    "fold-sizes": Example(
+        ["s = Shape(w) y = Expand(one, s)"], ["s = NonZero(x) y = Cast<to=1>(s)"]),
+    "share-subexpression": Example(
+        ["a = Mul(x, g) b = Mul(g, x) y = Add(a, b)"],
+        ["a = Sub(x, g) b = Sub(g, x) y = Mul(a, b)",
+         "a = Sum(x, x, g) b = Sum(x, g, g) y = Mul(a, b)"]),
+    "elu": Example(["y = Elu<alpha=0.7>(x)", "y = Selu(x)"], ["y = Celu(x)"]),
+    "thresholded-relu": Example(["y = ThresholdedRelu<alpha=0.2>(x)"], ["y = Relu(x)"]),
+    "mish": Example(["y = Mish(x)"], ["y = Softplus(x)"]),
+    "runtime-gelu": Example(
+        ["y = com.microsoft.BiasGelu(x, g)", "y = com.microsoft.FastGelu(x)"], ["y = Gelu(x)"]),
+    "quick-gelu": Example(["y = com.microsoft.QuickGelu<alpha=1.3>(x)"], ["y = Gelu(x)"]),
+    "log-softmax": Example(
+        ["a = Mul(z, loud) y = LogSoftmax<axis=1>(a)", "y = LogSoftmax(x)"], ["y = Softmax(x)"]),
+    "mean": Example(["y = Mean(x, g, one)", "y = Mean(x)"], ["y = ReduceMean(x)"]),
+    "fused-matmul": Example(
+        ["y = com.microsoft.FusedMatMul<transB=1, alpha=0.5>(z, w)"], ["y = MatMul(z, w)"]),
+    "sign": Example(
+        ["a = Relu(x) b = Sub(a, g) y = Sign(b)", "a = Relu(x) y = Sign(a)"],
+        ["a = Sign(given) y = Cast<to=1>(a)"]),
+    "constant-of-shape": Example(
+        ["s = Shape(x) y = ConstantOfShape<value=float[1] {3}>(s)",
+         "s = Shape(z) y = ConstantOfShape(s)"],
+        ["s = Shape(x) a = ConstantOfShape<value=int64[1] {3}>(s) y = Cast<to=1>(a)"]),
+    "dropout": Example(["y = Dropout(x, half)", "y = Dropout(x, zero, on)"], ["y = Identity(x)"]),
+    "instance-norm": Example(
+        ["y = InstanceNormalization<epsilon=0.1>(image, pair, pair)"], ["y = LRN<size=3>(image)"]),
+    "batch-norm": Example(
+        ["a, b = Split<num_outputs=2>(g) mean = Neg(a) spread = Abs(b)"
+         " n, m, v = BatchNormalization<training_mode=1>(image, pair, a, mean, spread)"
+         " s = ReduceSum<keepdims=0>(v) t = ReduceSum<keepdims=0>(m) y = Sum(n, s, t)"],
+        ["y = BatchNormalization(image, pair, pair, pair, pair)"]),
+    "max-pool": Example([POOL % "pads=[1,0,0,1]"], [POOL % "storage_order=1"]),
+    "pool-for-winners": Example([POOL % "strides=[2,2]"], [POOL % "strides=[1,2]"]),
+    "scatter-by-element": Example(
+        ['y = ScatterND<reduction="add">(w, rows, w)'],
+        ["part = Gather(w, a0) place = Gather(rows, a0) y = ScatterND(w, place, part)"]),
+    "draw-with-dropout": Example([NOISE % ""], [NOISE % "<high=2.0>"]),
+}
+# fmt: on
