@@ -13,6 +13,7 @@ from ampc.graph.edit import fresh_name
 from ampc.graph.ops import is_random
 from ampc.graph.query import attribute, captured, name_of, nodes, subgraphs
 from ampc.graph.shapes.dims import dims_of
+from ampc.graph.shapes.size import Size
 from ampc.graph.tensors import BOOL
 from ampc.rewrite.driver import Driver
 from ampc.rewrite.match import Match
@@ -85,9 +86,9 @@ def _empty(b: Builder, like: ir.Value) -> Tensor:
 def has_steady_shape(loop: ir.Node, value: ir.Value) -> bool:
     """Whether a value of a loop's body is known to have one shape in all iterations."""
     dims, outer = dims_of(value), [dims_of(read) or () for read in (*loop.inputs, *captured(loop))]
+    steady = {name for shape in outer for d in shape if type(d) is Size for name in d.symbols()}
     return dims is not None and all(
-        isinstance(dim, int) or (dim is not None and any(dim in shape for shape in outer))
-        for dim in dims
+        isinstance(dim, int) or (dim is not None and dim.symbols() <= steady) for dim in dims
     )
 
 
