@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import ampc
 from tests.conversion.judging import convert, judged_error, normal, run_fp32, with_weights
-from tests.helpers import parse, relative_error
+from tests.helpers import parse
 
 
 def linear():
@@ -98,7 +98,7 @@ def test_sparse_initializers_stay_sparse():
     converted, feeds = ampc.convert(model).model, {"x": normal(2, 4)}
     (sparse,) = converted.graph.sparse_initializer
     assert (sparse.values.data_type, len(converted.graph.initializer)) == (TensorProto.FLOAT16, 0)
-    assert relative_error(run_fp32(converted, feeds), run_fp32(model, feeds)) < 1e-2
+    assert judged_error(converted, feeds, run_fp32(model, feeds)) < 1e-2
 
 
 def test_a_classifier_that_returns_maps_converts():

@@ -1,22 +1,14 @@
-"""``show(html)`` opens a page from a local file in Chromium, which is looked for on the PATH."""
-
-import shutil
+"""``show(html)`` opens a page from a local file in Chromium."""
 
 import pytest
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+from tests.browser import chromium
 
 
 @pytest.fixture(scope="module")
 def browser():
-    program = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if program is None:
-        pytest.skip(f"no browser: none of {', '.join(BROWSERS)} is on the PATH")
-    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=program, args=FLAGS)
+    with chromium("--disable-gpu") as launched:
         yield launched.new_context(offline=True, viewport={"width": 1200, "height": 900})
-        launched.close()
 
 
 @pytest.fixture

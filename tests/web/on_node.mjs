@@ -1,4 +1,4 @@
-// usage: node on_node.mjs URL STEPS
+// usage: node on_node.mjs URL PROVIDER STEPS
 // Runs the page's train.mjs on Dawn, which takes an adapter with fp16 that Chromium would refuse.
 import { create, globals } from "webgpu";
 
@@ -12,13 +12,13 @@ GPUQueue.prototype.writeBuffer = function (buffer, offset, data, ...rest) {
 };
 
 const { openStep, readTensors } = await import("./train.mjs");
-const [site, steps] = process.argv.slice(2);
+const [site, provider, steps] = process.argv.slice(2);
 const ort = await import("onnxruntime-web/webgpu");
 ort.env.wasm.numThreads = 1;
 const wasm = `${site}/node_modules/onnxruntime-web/dist/ort-wasm-simd-threaded.asyncify.wasm`;
 ort.env.wasm.wasmBinary = await (await fetch(wasm)).arrayBuffer();
 
-const step = await openStep(`${site}/step`, "webgpu");
+const step = await openStep(`${site}/step`, provider);
 const { tensors: batch } = await readTensors(`${site}/batch.safetensors`);
 for (let count = 0; count < steps; count++) console.log(JSON.stringify(await step(batch)));
 process.exit(); // Dawn would keep the process alive

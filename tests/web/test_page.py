@@ -48,10 +48,18 @@ def site(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def compile_step(settings='level="O2"'):
+def compile_step(settings, model="conv"):
     (code,) = doc_blocks(PAGE)
     assert 'level="O2"' in code
-    exec(code.replace('level="O2"', settings), {})
+    exec(code.replace('level="O2"', settings).replace("models/conv", f"models/{model}"), {})
+
+
+def on_node(site, provider, steps):
+    script = shutil.copy(HERE / "on_node.mjs", SITE)
+    command = ["node", *V8_FLAGS, script, site, provider, str(steps)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr[-2000:]
+    return done.stdout.splitlines()
 
 
 def trainers_outcomes(device, steps):
@@ -95,15 +103,19 @@ def test_the_page_trains_in_a_browser(site, query, level, tolerance):
     assert_learns_alike(lines, trainers_outcomes("cpu", 30), tolerance)
 
 
+@pytest.mark.parametrize("level", ["O0", "O2"])
+def test_a_step_with_dropout_trains_though_the_library_lacks_that_kernel(site, level):
+    compile_step(f'level="{level}"', "mlp")
+    losses = [json.loads(line)["loss"] for line in on_node(site, "wasm", 30)]
+    assert losses[-1] < 0.7 * losses[0]
+
+
 @pytest.mark.webgpu
 def test_the_module_backs_off_and_learns_in_real_fp16(site):
     compile_step('level="O2", init_loss_scaling=2**30')
-    command = ["node", *V8_FLAGS, shutil.copy(HERE / "on_node.mjs", SITE), site, "45"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stderr[-2000:]
     expected = trainers_outcomes("webgpu", 45)
     assert expected[0].found_inf and not expected[-1].found_inf
-    assert_learns_alike(done.stdout.splitlines(), expected, 2e-2)
+    assert_learns_alike(on_node(site, "webgpu", 45), expected, 2e-2)
 
 
 def test_the_page_names_the_version_that_is_tested():
