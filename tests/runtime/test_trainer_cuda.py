@@ -10,7 +10,7 @@ from ampc.runtime.devices import emulating, resolve_device
 from ampc.support.errors import AmpcError
 from tests.conftest import has_real_gpu
 from tests.helpers import relative_error
-from tests.null_device import counters
+from tests.null_device import counters, gpus_touched
 from tests.runtime.steps import batch, change, compiled, rows_of, same_bits
 
 
@@ -81,26 +81,67 @@ def test_the_ranks_of_a_machine_take_its_gpus_in_turn(monkeypatch):
     assert [(device.index, device.threads) for device in devices] == [(0, 4), (1, 4), (0, 4)]
 
 
+class SecondRank:
+    """A communicator whose other rank does just as this one does."""
+
+    def Get_rank(self):
+        return 1
+
+    def Get_size(self):
+        return 2
+
+    def allgather(self, item):
+        return [item, item]
+
+    def Alltoall(self, outgoing, incoming):
+        incoming[...] = outgoing
+
+    def Allgather(self, shard, whole):
+        whole[...] = shard
+
+
+def gpus_of_the_second_rank(folder):
+    trainer = ampc.Trainer(folder / "step.onnx", "auto", comm=SecondRank())
+    trainer.step([batch()] * 2)
+    trainer.evaluate(batch())
+    trainer.gradients(batch())
+    trainer.diagnose(batch())
+    trainer.save(folder / "checkpoint")
+    trainer.export(folder / "model.onnx", "float16")
+    return trainer.device, gpus_touched()
+
+
+def test_a_rank_touches_only_its_own_gpu(null_devices, tmp_path):
+    compiled(level="O2").save(tmp_path / "step.onnx")
+    assert null_devices(gpus=2).call(gpus_of_the_second_rank, tmp_path) == ("cuda", [1])
+
+
 def test_a_16_bit_buffer_on_the_cpu_holds_rounded_values():
     buffer = Buffer(emulating(), ir.DataType.BFLOAT16, (2,))
     buffer.write(np.array([1.001, 1.01], np.float32))
     assert buffer.read().tolist() == [1.0, 1 + 2**-7]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 2e-2), ("bfloat16", 1e-1)])
+@pytest.mark.parametrize(
+    ("device", "dtype", "tolerance"),
+    [
+        pytest.param("cuda", "float16", 2e-2, marks=pytest.mark.gpu),
+        pytest.param("cuda", "bfloat16", 1e-1, marks=pytest.mark.gpu),
+        pytest.param("webgpu", "float16", 2e-2, marks=pytest.mark.webgpu),
+    ],
+)
 @pytest.mark.parametrize("parts", [1, 4])
-def test_a_gpu_trains_as_the_emulation_does(dtype, tolerance, parts):
-    step = compiled(optimizer=ampc.optim.Momentum(0.1), level="O2", dtype=dtype)
-    on_cpu, on_cuda = ampc.Trainer(step, "cpu"), ampc.Trainer(step, "cuda")
+def test_a_gpu_trains_as_the_emulation_does(device, dtype, tolerance, parts):
+    step = compiled(optimizer=ampc.optim.Momentum(0.1), level="O2", dtype=dtype, target=device)
+    on_cpu, on_gpu = ampc.Trainer(step, "cpu"), ampc.Trainer(step, device)
     start = on_cpu.parameters()
     for seed in range(5):
         feeds = batch(32, seed)
         on_cpu.step(feeds)
-        on_cuda.step(
+        on_gpu.step(
             feeds if parts == 1 else [rows_of(feeds, slice(n, None, parts)) for n in range(parts)]
         )
-    assert relative_error(change(on_cuda, start), change(on_cpu, start)) < tolerance
-    before = on_cuda.parameters()
-    assert on_cuda.step(feeds | {"x": feeds["x"] * 1e38}).found_inf
-    assert same_bits(on_cuda.parameters(), before)
+    assert relative_error(change(on_gpu, start), change(on_cpu, start)) < tolerance
+    before = on_gpu.parameters()
+    assert on_gpu.step(feeds | {"x": feeds["x"] * 1e38}).found_inf
+    assert same_bits(on_gpu.parameters(), before)
