@@ -1,26 +1,20 @@
-"""The geometry of convolutions and pools, and the two products that their gradients are."""
+"""The geometry of convolutions and pools, and the gradient of their operand."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ampc.autodiff.shapes import (
     Size,
-    count,
     divided,
     flip,
     move_axes,
     pad,
     plus,
-    positions,
     reshape,
     size,
     sizes,
-    times,
-    transpose,
-    unsqueeze,
 )
 from ampc.autodiff.table import Forward
 from ampc.graph.builder import Tensor
@@ -149,42 +143,3 @@ def _swap(weight: Tensor, group: int) -> Tensor:
     outer = divided(size(weight, 0), group)
     grouped = reshape(weight, group, outer, inner, *kernel)
     return reshape(move_axes(grouped, [2], 1), inner * group, outer, *kernel)
-
-
-def weight_gradient(dy: Tensor, x: Tensor, window: Window) -> Tensor:
-    """One matrix product of ``dy`` with the patches of ``x``, which are gathered channels last.
-
-    A Conv with ``dy`` as its kernel needs less memory, but providers have no fast path for it.
-    """
-    b, group, taps = dy.builder, window.group, math.prod(window.kernel)
-    spatial = range(2, x.rank)
-    inner, outer = divided(size(x, 1), group), divided(size(dy, 1), group)
-    batch, padded = size(x, 0), pad(x, window.widths)
-    lengths = [plus(size(x, 2 + n), window.begins[n] + window.ends[n]) for n in range(len(spatial))]
-    if group == 1:  # the CPU provider has a fast path only for moving a single axis
-        patches = transpose(reshape(padded, batch, inner, times(lengths)), [0, 2, 1])
-    else:
-        patches = transpose(reshape(padded, batch, group, inner, times(lengths)), [1, 0, 3, 2])
-    if taps > 1 or max(window.strides) > 1:
-        patches = b.Gather(patches, _patch_positions(dy, lengths, window), axis=patches.rank - 2)
-    rows = count(dy, [0, *spatial])
-    d_rows = move_axes(dy, [1], 0)
-    if group == 1:
-        product = b.Gemm(reshape(d_rows, outer, rows), reshape(patches, rows, inner * taps))
-    else:
-        product = reshape(d_rows, group, outer, rows) @ reshape(patches, group, rows, inner * taps)
-    if taps == 1:
-        return reshape(product, size(dy, 1), inner, window.kernel)
-    return move_axes(reshape(product, size(dy, 1), window.kernel, inner), [x.rank - 1], 1)
-
-
-def _patch_positions(dy: Tensor, lengths: list[Size], window: Window) -> Tensor:
-    """For each output position and tap, the flat position that it reads."""
-    b, n = dy.builder, len(lengths)
-    flat = None
-    for axis, length in enumerate(lengths):
-        corners = positions(b, size(dy, 2 + axis)) * window.strides[axis]
-        offsets = b.constant(list(range(0, window.spans[axis], window.dilations[axis])))
-        along = unsqueeze(corners, range(1, 2 * n - axis)) + unsqueeze(offsets, range(1, n - axis))
-        flat = along if flat is None else flat * length + along
-    return b.Reshape(flat, [-1])

@@ -112,7 +112,7 @@ def _limit_split(model: ir.Model, node: ir.Node, limits: Limits) -> bool:
     uneven = even = limits.split_pieces or count
     later: list[int] = []
     if limits.uneven_split_pieces and _index_is_costly(whole, axis):
-        even = min(even, limits.uneven_concat_pieces or even)
+        even = min(even, limits.even_split_pieces or even)
         uneven = min(uneven, limits.uneven_split_pieces)
         # Only a Split of the last axis does without an index, so later axes are merged into it.
         later = _later_dims(whole, axis) if is_known and not is_even else []

@@ -16,9 +16,10 @@ import onnx_ir as ir
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.edit import hand_over_name, make_input
-from ampc.graph.query import ancestors, name_of, reads, values_by_name
+from ampc.graph.query import ancestors, name_of, nodes, reads, values_by_name
 from ampc.graph.tensors import FLOAT, INT64, LOW_TYPES
 from ampc.rewrite.pieces import limit_pieces
+from ampc.rewrite.tails import protect_tails
 from ampc.step import schedules
 from ampc.step.manifest import STEP_COUNT, Exchange, Manifest, Parameter, Span
 from ampc.support.settings import Settings
@@ -66,6 +67,7 @@ class Update:
 
     def __init__(self, model: ir.Model, draft: Draft, settings: Settings, scaler: Scaler) -> None:
         self.model, self.draft, self.settings, self.scaler = model, draft, settings, scaler
+        self.target = find_target(settings.target)
         self.named = values_by_name(model.graph)
         notes = {marks.ROLE: marks.Role.UPDATE}
         self.b = Builder(model, prefix="update", notes=notes)
@@ -82,7 +84,10 @@ class Update:
         gradients = [bucket.gradient for bucket in buckets]
         bounded = [all(self.scaler.bounds(m.gradient.dtype) for m in u.members) for u in buckets]
         needs_norm = any(isinstance(u.settings.grad_clip, ClipGradByGlobalNorm) for u in buckets)
-        magnitude = (global_norm if needs_norm else overflow_witness)(b, gradients, bounded)
+        if needs_norm:
+            magnitude = global_norm(b, gradients, bounded, self.target)
+        else:
+            magnitude = overflow_witness(b, gradients, bounded)
         finite = is_finite(magnitude)
         count = self._count(finite)
         rate = state.add("learning_rate", np.float32(optimizer.first_rate))
@@ -95,7 +100,7 @@ class Update:
             if isinstance(group.grad_clip, ClipGradByGlobalNorm):
                 grad = grad * factor(group.grad_clip)
             elif group.grad_clip is not None:
-                grad = group.grad_clip.apply(b, grad, bucket.sizes)
+                grad = group.grad_clip.apply(b, grad, bucket.sizes, self.target)
             stored = bucket.master or bucket.low
             assert stored is not None
             start = zeros(sum(bucket.sizes))
@@ -197,7 +202,7 @@ class Update:
         statistics = self._gate_model_state(finite)
         if self.scale is not None:
             self.scaler.advance(self.state, self.scale, finite)
-        limit_pieces(self.model, find_target(self.settings.target).limits)
+        self._fit()
         return Manifest(
             state=self.state.outputs,
             loss=draft.loss,
@@ -215,6 +220,12 @@ class Update:
             objective=draft.objective,
             **more,  # type: ignore[arg-type]
         )
+
+    def _fit(self) -> None:
+        """Last, so that nothing simplifies these forms away, and no cast falls inside one."""
+        backward = (n for n in nodes(self.model.graph) if marks.role(n) is marks.Role.BACKWARD)
+        protect_tails(self.model, backward, self.target.limits)
+        limit_pieces(self.model, self.target.limits)
 
     def _gate_model_state(self, finite: Tensor) -> list[str]:
         """Keep the model's own state on a skipped step. Returns what comes from the first half."""

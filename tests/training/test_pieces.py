@@ -15,7 +15,7 @@ from ampc.targets.target import Limits
 from tests.helpers import parse
 from tests.training.compiling import compile_step, with_weights
 
-UPLOADS = Limits(uneven_split_pieces=3, uneven_concat_pieces=4)
+UPLOADS = Limits(uneven_split_pieces=3, uneven_concat_pieces=4, even_split_pieces=4)
 FAILS = Limits(split_pieces=3)
 
 

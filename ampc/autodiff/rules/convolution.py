@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ampc.autodiff.shapes import channel_sum, pad, per_channel
+from ampc.autodiff.patches import channels_first, weight_gradient
+from ampc.autodiff.shapes import channel_sum, pad, per_channel, sum_over
 from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
 from ampc.autodiff.windows import (
     Window,
     automatic_padding,
     has_dynamic_padding,
     input_gradient,
-    weight_gradient,
 )
 from ampc.graph.builder import Tensor
 from ampc.support.errors import AmpcError
@@ -21,8 +21,11 @@ from ampc.support.errors import AmpcError
 def conv(op: Forward, dy: Tensor) -> Gradients:
     (x, weight, *bias), window = op.inputs, Window.of(op)
     dx = input_gradient(dy, weight, window, x) if op.needs(0) else None
-    d_weight = weight_gradient(dy, x, window) if op.needs(1) else None
-    return [dx, d_weight, *(channel_sum(dy) for _ in bias)]
+    if not op.needs(1):
+        return [dx, None, *(channel_sum(dy) for _ in bias)]
+    # The weight's gradient transposes dy too, and a sum over trailing axes is exact and fast.
+    d_bias = (sum_over(channels_first(dy), range(1, dy.rank), keep=False) for _ in bias)
+    return [dx, weight_gradient(dy, x, window), *d_bias]
 
 
 @expansion("Conv")
