@@ -1,10 +1,13 @@
 from __future__ import annotations
 
+from ampc.autodiff.patches import MOST_GATHERED
 from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.registry import register
 from ampc.support.options.training import Backward
+from ampc.targets import find_target
 from ampc.training.backward import add_backward
+from ampc.training.batch_sums import sum_by_products
 from ampc.training.scaling import Scaler, choose_scaling
 
 
@@ -23,5 +26,9 @@ def run(context: Context, options: Backward) -> bool:
         return False
     if scaled is None:
         scaled = Scaler(*choose_scaling(context.settings, None, None, context.warn)).scales
-    add_backward(context.model, draft, scaled, context.warn)
+    model, target = context.model, find_target(context.settings.target)
+    model.meta[MOST_GATHERED] = target.limits.gathered_elements
+    add_backward(model, draft, scaled, context.warn)
+    if target.sums_products_in_fp32:
+        sum_by_products(model)
     return True
