@@ -48,7 +48,7 @@ def weight_gradient(dy: Tensor, x: Tensor, window: Window) -> Tensor:
     else:
         pixels = transpose(reshape(padded, batch, group, inner, times(lengths)), [1, 0, 3, 2])
     rows, groups = count(dy, [0, *spatial]), [group] * (group > 1)
-    d_rows = reshape(channels_first(dy), groups, outer, rows)
+    d_rows = by_channel(dy) if group == 1 else reshape(by_channel(dy), group, outer, rows)
 
     def product(patches: Tensor, width: Size, height: Size = rows) -> Tensor:
         matrix = reshape(patches, groups, height, inner * width)
@@ -75,8 +75,9 @@ def weight_gradient(dy: Tensor, x: Tensor, window: Window) -> Tensor:
     return move_axes(reshape(whole, size(dy, 1), window.kernel, inner), [x.rank - 1], 1)
 
 
-def channels_first(dy: Tensor) -> Tensor:
-    return move_axes(dy, [1], 0)
+def by_channel(dy: Tensor) -> Tensor:
+    """A matrix with one row for each channel."""
+    return reshape(move_axes(dy, [1], 0), size(dy, 1), count(dy, [0, *range(2, dy.rank)]))
 
 
 def _taps_per_part(dy: Tensor, x: Tensor, window: Window, limit: int) -> list[Size]:

@@ -48,7 +48,7 @@ def fill_buckets(members: Iterable[Member], capacity: int) -> list[list[Member]]
     Mixing types in a bucket saves launches and costs copies, so only a lone bucket does it.
     Members of one size are neighbours, since one op splits many even pieces and few uneven ones.
     """
-    ordered = sorted(members, key=lambda member: (member.kind, member.size))
+    ordered = sorted(members, key=lambda member: (member.kind, min(member.size, capacity)))
     if sum(member.size for member in ordered) <= capacity:
         return [ordered] if ordered else []
     buckets: list[list[Member]] = []

@@ -9,16 +9,15 @@ import numpy as np
 import onnx_ir as ir
 
 from ampc.graph.builder import Builder, Tensor
-from ampc.graph.tensors import FLOAT, largest, smallest_normal
+from ampc.graph.tensors import FLOAT, largest
 from ampc.step.manifest import BAD_STEPS, GOOD_STEPS, STOP_UPDATE
-from ampc.support.errors import AmpcError, require_count, require_number
+from ampc.support.options.training import ScaleLoss
 from ampc.support.settings import Settings
 from ampc.training.state import State
 
 DEFAULT_SCALE = 2.0**16
 FLOOR = 1.0
 
-_LONGEST_WAIT = 2**31 - 1
 _SMALLEST_BOUNDING_SCALE = 2.0**-16
 
 
@@ -26,34 +25,10 @@ _SMALLEST_BOUNDING_SCALE = 2.0**-16
 class Scaler:
     dynamic: bool
     initial: float
-    incr_every_n_steps: int = 2000
-    decr_every_n_nan_or_inf: int = 1
-    incr_ratio: float = 2.0
-    decr_ratio: float = 0.5
-
-    def __post_init__(self) -> None:
-        top = largest(FLOAT)
-        require_number(
-            "init_loss_scaling",
-            self.initial,
-            lambda x: smallest_normal(FLOAT) <= x <= top,
-            "above 0 and within float32's range",
-        )
-        require_number(
-            "incr_ratio",
-            self.incr_ratio,
-            lambda x: 1 < x <= top and float(np.float32(x)) > 1,
-            "above 1",
-        )
-        require_number(
-            "decr_ratio",
-            self.decr_ratio,
-            lambda x: 0 < x < 1 and float(np.float32(x)) < 1,
-            "between 0 and 1",
-        )
-        for name in ("incr_every_n_steps", "decr_every_n_nan_or_inf"):
-            require_count(name, getattr(self, name))
-            require_number(name, getattr(self, name), lambda x: x <= _LONGEST_WAIT, "below 2**31")
+    incr_every_n_steps: int = ScaleLoss.incr_every_n_steps
+    decr_every_n_nan_or_inf: int = ScaleLoss.decr_every_n_nan_or_inf
+    incr_ratio: float = ScaleLoss.incr_ratio
+    decr_ratio: float = ScaleLoss.decr_ratio
 
     @property
     def scales(self) -> bool:
@@ -93,10 +68,6 @@ def choose_scaling(
     settings: Settings, dynamic: bool | None, initial: float | None, warn: Callable[[str], None]
 ) -> tuple[bool, float]:
     """Whether the scale is dynamic and where it starts, with None meaning the default for each."""
-    if not isinstance(dynamic, bool | np.bool_ | None):
-        raise AmpcError(f"use_dynamic_loss_scaling must be true or false, not {dynamic!r}")
-    if initial is not None:
-        Scaler(False, initial)  # refused even where it is not used
     if settings.dtype == "bfloat16" and dynamic:
         warn("bfloat16 has the range of float32, so dynamic loss scaling is turned off")
         return False, 1.0

@@ -27,7 +27,7 @@ from ampc.targets import find_target
 from ampc.training.buckets import Member, fill_buckets, pack_gradients, packed_start, split, zeros
 from ampc.training.draft import Draft
 from ampc.training.optim.clipping import ClipGradByGlobalNorm, global_norm
-from ampc.training.optim.optimizers import Optimizer, require_flag
+from ampc.training.optim.optimizers import Optimizer
 from ampc.training.scaling import Scaler, is_finite, overflow_witness
 from ampc.training.state import State
 
@@ -52,7 +52,7 @@ def keeps_masters(
     settings: Settings, master_weight: bool | None, warn: Callable[[str], None]
 ) -> bool:
     """Below O2 the parameters themselves are fp32, so there is nothing to choose."""
-    if master_weight is None or require_flag("master_weight", master_weight):
+    if master_weight is None or master_weight:
         return True
     if settings.level == "O2":
         warn(
