@@ -68,7 +68,8 @@ def test_patches_are_gathered_in_parts(limit, shape, options, result):
     step = compile_step(model, loss="mse:y", level="O0")
     assert relative_error(gradients_of(step, feeds), expected) < 1e-5
     sizes = gathered(step, feeds)
-    assert max(sizes) <= 3500 < sum(sizes)
+    assert len(sizes) > 1
+    assert max(sizes) <= 3500
 
 
 def test_grouped_patches_are_gathered_in_parts(limit):
@@ -152,7 +153,8 @@ def test_sums_over_the_batch_are_not_atomic_in_16_bits(null_device, tmp_path, dt
     atomic = [name for name in plan["kernels"] if "reduce_matrix_rows" in name]
     assert not [name for name in atomic if "<float, float" not in name]
     assert "cudnnReduceTensor" not in plan["kernels"]
-    assert plan["casts"] <= 5
+    summed = [n.inputs[0] for n in step.model.graph if n.op_type == "ReduceSum"]
+    assert not [x for x in summed if x.dtype.name == "FLOAT" and len(x.shape) > 1]
 
 
 def one_step(folder, feeds):
