@@ -64,13 +64,15 @@ def checkpoint_file(path: PathLike) -> Path:
 def first_not_finite(step: Step, read: Reader) -> str | None:
     """The name of a tensor that training has made infinite or NaN."""
     read = functools.lru_cache(maxsize=1)(read)  # entries come bucket by bucket
+    spoilt = []
     for name, entry in _entries(step).items():
         finite = np.isfinite(entry.view(read(entry.span.tensor)))
         if not finite.all():  # a model may start with infinities, as in a mask
             started_finite = np.isfinite(entry.view(step.state[entry.span.tensor].numpy()))
             if (started_finite & ~finite).any():
-                return name
-    return None
+                spoilt.append(name)
+    in_model_order = (name for name in step.manifest.parameters if name in spoilt)
+    return next(in_model_order, spoilt[0] if spoilt else None)
 
 
 def save(path: Path, step: Step, read: Reader, progress: Progress) -> None:

@@ -10,8 +10,9 @@ import numpy as np
 from ampc.graph.query import values_by_name
 from ampc.graph.shapes.dims import static_dims
 from ampc.graph.tensors import FLOAT, LOW_TYPES
-from ampc.runtime.buffers import Buffer, Program
+from ampc.runtime.buffers import Buffer
 from ampc.runtime.devices import Device
+from ampc.runtime.executor import Executor
 from ampc.step.step import Step
 from ampc.support.errors import AmpcError
 from ampc.trainer.ranks import Ranks
@@ -50,8 +51,8 @@ class Average:
         return self._allocate()
 
     @functools.cached_property
-    def _adder(self) -> Program:
-        return Program(weighted_sum(self._shapes.values()), self._device, "accumulating gradients")
+    def _adder(self) -> Executor:
+        return Executor(weighted_sum(self._shapes.values()), self._device, "accumulating gradients")
 
     def reset(self) -> None:
         self._weight = 0.0
@@ -69,7 +70,7 @@ class Average:
             means = {f"mean_{n}": buffer for n, buffer in enumerate(self.means.values())}
             latest = {f"new_{n}": buffer for n, buffer in enumerate(self._latest.values())}
             sums = {f"sum_{n}": buffer for n, buffer in enumerate(self.means.values())}
-            self._adder.run({**scalars, **means, **latest}, sums)
+            self._adder.run_bound({**scalars, **means, **latest}, sums)
 
     def join(self, ranks: Ranks, parts: Sequence[Sequence[Part]]) -> None:
         """Leave every rank with the mean over all, given the ``parts`` of each."""

@@ -28,6 +28,7 @@ from ampc.graph.query import (
 )
 from ampc.graph.shapes.dims import static_dims
 from ampc.graph.tensors import FLOAT, INT64
+from ampc.rewrite.legalize import write_out_unsupported
 from ampc.rewrite.pieces import limit_pieces
 from ampc.runtime.devices import Device
 from ampc.step.manifest import STEP_COUNT, Manifest
@@ -46,6 +47,7 @@ def kept_on_overflow(manifest: Manifest) -> set[str]:
 def fitted(model: ir.Model, device: Device) -> ir.Model:
     """``model`` within the device's limits, even if the step was made for another target."""
     if not device.emulates:
+        write_out_unsupported(model, device.target)
         limit_pieces(model, device.target.limits)
     return model
 

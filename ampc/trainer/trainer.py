@@ -17,9 +17,10 @@ import onnx_ir as ir
 from ampc.data.feeds import Feeds
 from ampc.graph.io.load import ModelSource
 from ampc.graph.tensors import FLOAT, Array, convert_array
-from ampc.runtime.buffers import Buffer, Program
+from ampc.runtime.buffers import Buffer
 from ampc.runtime.devices import resolve_device
 from ampc.runtime.emulate import holds_low
+from ampc.runtime.executor import Executor
 from ampc.step import checkpoint
 from ampc.step.checkpoint import Checkpoint, Progress, checkpoint_file
 from ampc.step.manifest import STOP_UPDATE
@@ -185,9 +186,9 @@ class Trainer:
         outputs = {manifest.state[name]: buffer for name, buffer in now.spare.items()}
         flag = [manifest.found_inf] if manifest.found_inf else []
         if self._ranks.size == 1 and isinstance(feeds, Mapping):
-            program = self._program("the step", step_graphs.whole_step)
+            executor = self._executor("the step", step_graphs.whole_step)
             inputs = now.current | self._prepared(feeds, self._data_inputs)
-            fetched = program.run(inputs, outputs, [manifest.loss, *flag])
+            fetched = executor.run_bound(inputs, outputs, [manifest.loss, *flag])
             loss = float(fetched[manifest.loss].item())
         else:
             loss, fetched = self._in_halves(feeds, outputs, flag)
@@ -210,21 +211,23 @@ class Trainer:
         tensors = list(dict.fromkeys(span.tensor for span in spans.values()))
         if not tensors:
             raise AmpcError("the step does not record which tensors are its gradients")
-        program = self._program("the gradients", lambda step: step.cut(tensors))
+        executor = self._executor("the gradients", lambda step: step.cut(tensors))
         inputs = self._now.current | self._prepared(feeds, self._data_inputs)
-        fetched = program.run(inputs, {}, tensors)
+        fetched = executor.run_bound(inputs, {}, tensors)
         return {name: parameters[name].view(fetched[s.tensor], s) for name, s in spans.items()}
 
     def evaluate(self, feeds: Batches) -> Evaluation:
         """The loss over one batch or many, with Dropout off and running statistics in use."""
         parts, hits, rows = [], np.zeros(2), 0
         with self._ranks.together():
-            program = self._program("the evaluation", step_graphs.evaluation)
-            inputs = [value for value in program.inputs if value.name not in self._step.state]
-            extra = [step_graphs.HITS] if step_graphs.HITS in program.output_names else []
+            executor = self._executor("the evaluation", step_graphs.evaluation)
+            inputs = [value for value in executor.inputs if value.name not in self._step.state]
+            extra = [step_graphs.HITS] if step_graphs.HITS in executor.output_names else []
             for given in each_batch(feeds):
                 batch = self._prepared(given, inputs)
-                fetched = program.run(self._now.current | batch, {}, [*self._summary, *extra])
+                fetched = executor.run_bound(
+                    self._now.current | batch, {}, [*self._summary, *extra]
+                )
                 parts.append(self._part(fetched, batch))
                 hits += fetched.get(step_graphs.HITS, 0)
                 rows += row_count(batch, self._manifest)
@@ -282,7 +285,7 @@ class Trainer:
 
     def _begin(self, current: Buffers, spare: Buffers, progress: Progress) -> None:
         scale, rate = self._manifest.loss_scale, self._manifest.learning_rate
-        self._programs: dict[str, Program] = {}  # opened anew, with seeds that suit this step
+        self._executors: dict[str, Executor] = {}  # opened anew, with seeds that suit this step
         self._now = _Snapshot(
             current,
             spare,
@@ -301,14 +304,14 @@ class Trainer:
         loss_scale = current[scale].number() if scale else 1.0
         self._now = _Snapshot(current, spare, progress, loss_scale, now.learning_rate)
 
-    def _program(self, what: str, cut: Callable[[Step], ir.Model]) -> Program:
+    def _executor(self, what: str, cut: Callable[[Step], ir.Model]) -> Executor:
         """Random generators live in the session, so a resumed run or a rank needs its own seed."""
-        if what not in self._programs:
+        if what not in self._executors:
             key = repr((self.seed, self.steps, self._ranks.rank, what)).encode()
             seed = int.from_bytes(hashlib.sha256(key).digest()[:4], "little")
             model = step_graphs.fitted(cut(self._step), self._device)
-            self._programs[what] = Program(model, self._device, f"running {what}", seed)
-        return self._programs[what]
+            self._executors[what] = Executor(model, self._device, f"running {what}", seed)
+        return self._executors[what]
 
     @functools.cached_property
     def _average(self) -> Average:
@@ -319,12 +322,12 @@ class Trainer:
     ) -> tuple[float, dict[str, Array]]:
         parts, settings, state = [], {}, self._now.current
         with self._ranks.together():
-            average, first = self._average, self._program("a micro-batch", Step.gradient_graph)
-            second = self._program("the update", step_graphs.update_half)
+            average, first = self._average, self._executor("a micro-batch", Step.gradient_graph)
+            second = self._executor("the update", step_graphs.update_half)
             average.reset()
             for given in each_batch(feeds):
                 batch = self._prepared(given, self._data_inputs)
-                fetched = first.run(state | batch, average.destination(), self._summary)
+                fetched = first.run_bound(state | batch, average.destination(), self._summary)
                 parts.append(self._part(fetched, batch))
                 average.take(parts[-1][1])
                 # A model's own update may read inputs, such as its learning rate.
@@ -335,7 +338,7 @@ class Trainer:
             raise AmpcError("a step needs at least one batch")
         if self._ranks.size > 1:
             average.join(self._ranks, [own for own, _ in gathered])
-        fetched = second.run(state | average.means | with_rows[0][1], outputs, flag)
+        fetched = second.run_bound(state | average.means | with_rows[0][1], outputs, flag)
         return mean_loss([part for own, _ in with_rows for part in own]), fetched
 
     @property

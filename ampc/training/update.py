@@ -18,6 +18,7 @@ from ampc.graph.builder import Builder, Tensor
 from ampc.graph.edit import hand_over_name, make_input
 from ampc.graph.query import ancestors, name_of, nodes, reads, values_by_name
 from ampc.graph.tensors import FLOAT, INT64, LOW_TYPES
+from ampc.rewrite.legalize import unsupported, write_out
 from ampc.rewrite.pieces import limit_pieces
 from ampc.rewrite.tails import protect_tails
 from ampc.step import schedules
@@ -223,9 +224,12 @@ class Update:
 
     def _fit(self) -> None:
         """Last, so that nothing simplifies these forms away, and no cast falls inside one."""
-        backward = (n for n in nodes(self.model.graph) if marks.role(n) is marks.Role.BACKWARD)
-        protect_tails(self.model, backward, self.target.limits)
-        limit_pieces(self.model, self.target.limits)
+        model, target = self.model, self.target
+        own = [node for node in unsupported(model, target) if marks.role(node) is marks.Role.UPDATE]
+        write_out(model, target, own)
+        backward = [node for node in nodes(model.graph) if marks.role(node) is marks.Role.BACKWARD]
+        protect_tails(model, backward, target.limits)
+        limit_pieces(model, target.limits)
 
     def _gate_model_state(self, finite: Tensor) -> list[str]:
         """Keep the model's own state on a skipped step. Returns what comes from the first half."""
