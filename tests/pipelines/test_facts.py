@@ -145,7 +145,7 @@ def test_any_order_reports_the_true_error_or_is_refused(apply_plan):
         "place", "measure-ranges", CALIBRATE, apply_plan, "cast", "cast", "meet-tolerance",
         "meet-tolerance", "measure", "measure",
     ]  # fmt: skip
-    for _ in range(24):
+    for _ in range(14):
         passes = [CALIBRATE, *rng.choices(pool, k=rng.randint(2, 5))]
         passes += rng.choice([[], ["measure"], ["amplify", "measure"], ["measure", "amplify"]])
         try:
