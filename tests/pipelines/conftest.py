@@ -4,6 +4,7 @@ from ampc.api import extend
 from ampc.autodiff import table
 from ampc.passes import registry
 from ampc.precision import rules
+from ampc.rewrite.rule import REWRITES
 
 
 @pytest.fixture(autouse=True)
@@ -13,7 +14,7 @@ def forget_extensions():
         registry.find_pass(name)
     stores = (
         registry._passes, rules.RULES, table.RULES, table.EXPANSIONS, table.NO_GRADIENT,
-        extend._loaded,
+        extend._loaded, REWRITES,
     )  # fmt: skip
     before = [store.copy() for store in stores]
     yield

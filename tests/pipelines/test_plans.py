@@ -115,3 +115,12 @@ def test_a_bad_edit_is_refused(plan, node, changes, message):
     edit(plan, node, **changes)
     with pytest.raises(ampc.AmpcError, match=message):
         ampc.convert(samples.conv(), plan=plan)
+
+
+def test_a_plan_leaves_out_the_rewrites_that_it_was_made_without(tmp_path):
+    source = CASES / "layernorm_tiny_eps" / "model.onnx"
+    made = ampc.convert(source, probe=False, without_rewrites=["layer-norm"])
+    made.save_plan(tmp_path / "plan.json")
+    assert "LayerNormalization" in ampc.convert(source, probe=False).report.ops
+    assert ampc.convert(source, plan=tmp_path / "plan.json").report.ops == made.report.ops
+    assert "LayerNormalization" not in made.report.ops
