@@ -20,6 +20,7 @@ from ampc.precision.plan import SUMMATION, Classification, Decision, Plan
 # A plan that uses up its tolerance on these inputs would exceed it on the next. Shares of it:
 _AIM = 0.6
 _TOO_CLOSE = 0.8
+_AIM_WITH_16_BIT_SUMS = 0.5  # their error varies more from one input to the next
 _WORTH_REDRAWING = 0.4
 _WORK_FOR_A_MARGIN = 0.1  # the share of 16-bit work that a mere margin may cost
 _ROUNDS_ON_FEW_BATCHES = 3
@@ -57,12 +58,23 @@ class Search(Generic[Errors]):
         while worst > self.limit:
             worst_batches.add(batch)
             few = len(worst_batches) <= _ROUNDS_ON_FEW_BATCHES
-            repaired = self._repair(plan, sorted(worst_batches) if few else range(len(errors)))
+            repaired = self._repair(
+                plan, sorted(worst_batches) if few else range(len(errors)), self._shares[0]
+            )
             if repaired is None:
                 break
             plan = repaired
             errors, worst, batch = self._measure(plan)
         return plan, errors
+
+    @property
+    def _sums_in_fp32(self) -> bool:
+        return self.classification.site_graph.target.sums_products_in_fp32
+
+    @property
+    def _shares(self) -> tuple[float, ...]:
+        """Of the limit: the one to aim at, and last the most to settle for."""
+        return (_AIM, _TOO_CLOSE) if self._sums_in_fp32 else (_AIM_WITH_16_BIT_SUMS,)
 
     def _lowered(self, plan: Plan) -> ir.Model:
         if self.runs:
@@ -86,23 +98,21 @@ class Search(Generic[Errors]):
 
     def _with_margin(self, plan: Plan, batches: Sequence[int]) -> Plan | None:
         """A safer form of a plan that only just passes, if one is needed and costs little."""
-        too_close = _TOO_CLOSE * self.limit
+        too_close = self._shares[-1] * self.limit
         if self._risk(plan, batches, too_close) <= too_close:
             return None
-        # Where products are only modelled, the device's own error may be a little larger.
-        is_optional = plan.site_graph.target.sums_products_in_fp32
-        least_work = (1 - _WORK_FOR_A_MARGIN) * _low_work(plan) * is_optional
-        for share in (_AIM, _TOO_CLOSE):  # a narrow margin is better than none
+        least_work = (1 - _WORK_FOR_A_MARGIN) * _low_work(plan) * self._sums_in_fp32
+        for share in self._shares:  # a narrow margin is better than none
             if (safer := self._repair(plan, batches, share, least_work)) is not None:
                 return safer
         return None
 
     def _repair(
-        self, plan: Plan, batches: Sequence[int], share: float = _AIM, least_work: float = 0
+        self, plan: Plan, batches: Sequence[int], share: float, least_work: float = 0
     ) -> Plan | None:
         """A plan within ``share`` of the limit on ``batches``, with ``least_work`` in 16 bits."""
         why = f"in 16 bits the error would reach or near {self.limit:g}"
-        if not plan.site_graph.target.sums_products_in_fp32:
+        if not self._sums_in_fp32:
             blamed = Decision(False, SUMMATION, why)
             if repaired := self._return(plan, blamed, batches, share, least_work, _AIM):
                 return repaired
@@ -137,7 +147,7 @@ class Search(Generic[Errors]):
         # Placing again around what was returned saves the casts that no longer pay.
         reopened = [None if d.low and d.cause == "placement" else d for d in repaired.decisions]
         tidied = place(replace(self.classification, decisions=reopened), plan.placement, self.level)
-        allowed = max(aim, _TOO_CLOSE * self.limit)
+        allowed = max(aim, self._shares[-1] * self.limit)
         return tidied if self._risk(tidied, batches, allowed) <= allowed else repaired
 
 

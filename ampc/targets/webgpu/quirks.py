@@ -18,6 +18,12 @@ def quirk(node: ir.Node, dtype: ir.DataType) -> str | None:
         return "its kernel gives no indices"
     if op == "Dropout" and ops.is_random(node):
         return "it has no kernel, and in a browser none on the CPU either"
+    if op == "ConvTranspose" and (weight := dims_of(node.inputs[1])):
+        groups = attribute(node, "group", 1)
+        if len(weight) > 4:
+            return "its kernel takes at most two spatial axes"
+        if groups > 1 and weight[1] == 1 and weight[0] != groups:
+            return "its kernel is wrong where a group's channels all add up to one"
     if dtype == FLOAT:
         return None
     if op == "Resize" and attribute(node, "mode") == "cubic":
