@@ -13,6 +13,7 @@ from ampc.graph.opset import opset_of
 from ampc.graph.query import name_of, nodes, op_name, operands
 from ampc.rewrite.journal import Entry, Journal
 from ampc.rewrite.match import Match, Scope, matches, objection
+from ampc.rewrite.pattern import kind_of
 from ampc.rewrite.rule import Rewrite
 from ampc.rewrite.splice import misfit, splice
 
@@ -33,7 +34,9 @@ class Driver:
         self._journal = journal
         self._rewrites = [r for r in rewrites if journal is None or r.name not in journal.without]
         self._present: set[str] | None = None
-        self._by_op: dict[str, list[Rewrite]] = {}
+        self._index: dict[str | tuple[str, ...], list[Rewrite]] = {}
+        self.count = 0
+        """The replacements so far."""
         self._positions: dict[ir.Node, Position] = {}
         self._counter = itertools.count()
 
@@ -41,7 +44,7 @@ class Driver:
         """The model's nodes. From now on, rewrites that need an op that it lacks cost nothing."""
         members = nodes(self.scope.model.graph)
         self._present = set(map(op_name, members))
-        self._by_op.clear()
+        self._index.clear()
         return members
 
     def sweep(self, wanted: Callable[[ir.Node], object] | None = None) -> int:
@@ -49,7 +52,7 @@ class Driver:
 
         What one rewrite builds is offered to the others, so that they can work in steps.
         """
-        count = 0
+        before = self.count
         for start in self._roots():
             pending: list[tuple[ir.Node, tuple[Rewrite, ...]]] = [(start, ())]
             while pending:
@@ -57,21 +60,20 @@ class Driver:
                 if node.graph is None or not (wanted is None or wanted(node)):
                     continue
                 if m := self.apply(node, makers):
-                    count += 1
                     built = m.built if m.rewrite.stage.fuses else reversed(m.built)
                     pending += [(new, (*makers, m.rewrite)) for new in built]
-        return count
+        return self.count - before
 
     def find(self) -> Iterator[Match]:
         """The matches that a sweep would replace, at an opset that is new enough."""
         taken: set[ir.Node] = set()
         for node in self._roots():
-            for rewrite in self._candidates(node):
-                for m in matches(self.scope, rewrite, node) if node not in taken else ():
-                    if taken.isdisjoint(m.nodes) and objection(m) is None:
-                        taken.update(m.nodes)
-                        yield m
-                        break
+            rewrites = () if node in taken else self._candidates(node)
+            for m in (m for rewrite in rewrites for m in matches(self.scope, rewrite, node)):
+                if taken.isdisjoint(m.nodes) and objection(m) is None:
+                    taken.update(m.nodes)
+                    yield m
+                    break
 
     def apply(self, node: ir.Node, skipped: Sequence[Rewrite] = ()) -> Match | None:
         """Replace the first match that has this root and is not refused."""
@@ -85,23 +87,37 @@ class Driver:
         return None
 
     def _roots(self) -> list[ir.Node]:
-        roots = self.survey()
-        if not any(self._candidates_for(op) for op in self._present or ()):
-            return []
-        return roots[::-1] if self._rewrites[0].stage.fuses else roots
+        members = self.survey()
+        rooted = {op for op in self._present or () if self._rooted_at(op)}
+        roots = [node for node in members if op_name(node) in rooted] if rooted else []
+        return roots[::-1] if roots and self._rewrites[0].stage.fuses else roots
 
     def _candidates(self, node: ir.Node) -> list[Rewrite]:
-        return self._candidates_for(op_name(node)) if node.outputs else []
+        """The rewrites that the node's op and its operands' producers do not rule out."""
+        if not node.outputs or not (rooted := self._rooted_at(op := op_name(node))):
+            return []
+        key = (op, *map(kind_of, node.inputs))
+        if key not in self._index:
+            kinds = set(key[1:])
+            is_hidden = not kinds.isdisjoint(("Cast", "Identity"))
+            self._index[key] = [
+                rewrite
+                for rewrite in rooted
+                if (wanted := rewrite.outputs[0].neighbors()) is None
+                or not kinds.isdisjoint(wanted)
+                or (is_hidden and rewrite.stage.fuses)
+            ]
+        return self._index[key]
 
-    def _candidates_for(self, op: str) -> list[Rewrite]:
-        if op not in self._by_op:
-            self._by_op[op] = [
+    def _rooted_at(self, op: str) -> list[Rewrite]:
+        if op not in self._index:
+            self._index[op] = [
                 rewrite
                 for rewrite in self._rewrites
                 if ((roots := rewrite.outputs[0].roots()) is None or op in roots)
                 and (self._present is None or rewrite.outputs[0].is_possible(self._present))
             ]
-        return self._by_op[op]
+        return self._index[op]
 
     def _obstacle(self, m: Match) -> str | None:
         opset = opset_of(self.scope.model)
@@ -137,10 +153,11 @@ class Driver:
         if self._journal is not None:
             self._journal.applied.append(Entry(m.rewrite.name, tuple(map(name_of, m.nodes))))
         splice(m, new)
+        self.count += 1
         if self._positions:
             *outer, last = self._positions[m.anchor]
             self._positions |= {n: (*outer, last - 1, next(self._counter)) for n in m.built}
         if self._present is not None and not self._present.issuperset(map(op_name, m.built)):
             self._present.update(map(op_name, m.built))
-            self._by_op.clear()
+            self._index.clear()
         return True

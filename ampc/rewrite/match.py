@@ -56,7 +56,7 @@ class Match:
         self.scope, self.rewrite, self.root, self._found = scope, rewrite, root, found
         self.outputs, self.anchor, self.built, self.replaced = outputs, root, [], {}
 
-    @functools.cached_property
+    @property
     def nodes(self) -> list[ir.Node]:
         """The nodes that are replaced. The root is last."""
         inner = [node for node, goes in self._found.nodes.items() if goes and node is not self.root]
@@ -170,20 +170,21 @@ def _nearby(found: Bindings) -> Iterator[ir.Value]:
 
 def objection(m: Match) -> str | None:
     """Why the match cannot be replaced: first for what holds of any rewrite, then by its check."""
-    for node in m._found.nodes or m.nodes:
+    for node in m._found.nodes or (m.root,):
         if marks.AT_INFERENCE in node.meta.data:
             return f"the {describe(node)} computes something else outside training"
-    if len(m.nodes) > 1 and (why := _entanglement(m)):
+    if len(m._found.nodes) > 1 and (why := _entanglement(m)):
         return why
     return m.rewrite.check(m) if m.rewrite.check else None
 
 
 def _entanglement(m: Match) -> str | None:
-    inside, inputs = set(m.nodes), m.inputs
-    for node in m.nodes[:-1]:
+    members, inputs, role = m.nodes, m.inputs, marks.role(m.root)
+    inside = set(members)
+    for node in members[:-1]:
         if node.graph is not m.root.graph:
             return f"the {describe(node)} is in another graph"
-        if marks.role(node) != marks.role(m.root):
+        if marks.role(node) != role:
             return f"the {describe(node)} is in another part of the step"
         for value in node.outputs:
             if value in inputs:

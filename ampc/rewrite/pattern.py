@@ -19,6 +19,7 @@ from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import is_constant, scalar_constant
 from ampc.support.errors import AmpcError
 
+_NUMBER = "number"
 _ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Where"})
 
 
@@ -50,6 +51,15 @@ class Bindings:
         return value, passed
 
 
+def kind_of(value: ir.Value | None) -> str:
+    """The op that computes a value, or whether it is a number: a quick way to rule patterns out."""
+    if value is None:
+        return ""
+    if (stored := value.const_value) is not None and stored.size == 1:
+        return _NUMBER
+    return "" if (node := value.producer()) is None else op_name(node)
+
+
 def changes_nothing(node: ir.Node) -> bool:
     if node.op_type not in ("Cast", "Identity") or node.domain:
         return False
@@ -65,6 +75,10 @@ class Pattern:
 
     def roots(self) -> Collection[str] | None:
         """The ops that may compute the value. None for any."""
+        return None
+
+    def neighbors(self) -> Collection[str] | None:
+        """Kinds, as ``kind_of`` names them, of which some operand of the root must be one."""
         return None
 
     def is_possible(self, present: Collection[str]) -> bool:
@@ -151,6 +165,9 @@ class _Wrapper(Pattern):
     def roots(self) -> Collection[str] | None:
         return self.inner.roots()
 
+    def neighbors(self) -> Collection[str] | None:
+        return self.inner.neighbors()
+
     def is_possible(self, present: Collection[str]) -> bool:
         return self.inner.is_possible(present)
 
@@ -215,11 +232,17 @@ class Either(Pattern):
         yield from self.second.match(value, found)
 
     def roots(self) -> Collection[str] | None:
-        first, second = self.first.roots(), self.second.roots()
-        return None if first is None or second is None else {*first, *second}
+        return _union(self.first.roots(), self.second.roots())
+
+    def neighbors(self) -> Collection[str] | None:
+        return _union(self.first.neighbors(), self.second.neighbors())
 
     def is_possible(self, present: Collection[str]) -> bool:
         return self.first.is_possible(present) or self.second.is_possible(present)
+
+
+def _union(first: Collection[str] | None, second: Collection[str] | None) -> set[str] | None:
+    return None if first is None or second is None else {*first, *second}
 
 
 @dataclass(eq=False)
@@ -243,6 +266,10 @@ class Op(Pattern):
     def roots(self) -> Collection[str]:
         return self.names
 
+    def neighbors(self) -> Collection[str] | None:
+        kinds = ([_NUMBER] if type(p) is Scalar else p.roots() for p in self.inputs if p)
+        return next((found for found in kinds if found and "Constant" not in found), None)
+
     def is_possible(self, present: Collection[str]) -> bool:
         inputs = filter(None, self.inputs)
         return not self.names.isdisjoint(present) and all(p.is_possible(present) for p in inputs)
@@ -264,8 +291,9 @@ class Op(Pattern):
         elif not self.attributes or self._has_attributes(node, found):
             for inputs in self._orders(node):
                 for more in self._match_inputs(inputs, 0, found):
-                    more = more.with_value(self, node.outputs[0])
-                    yield more.with_nodes([node, *passed], not self.is_shared)
+                    if node.op_type not in _ARITHMETIC or not self._adds_axes(inputs):
+                        more = more.with_value(self, node.outputs[0])
+                        yield more.with_nodes([node, *passed], not self.is_shared)
 
     def _orders(self, node: ir.Node) -> list[Sequence[ir.Value | None]]:
         inputs, count = node.inputs, len(self.inputs)
@@ -274,13 +302,12 @@ class Op(Pattern):
         if len(inputs) < count:
             inputs = (*inputs, *[None] * (count - len(inputs)))
         swaps = count and len(inputs) == 2 and node.op_type in ops.COMMUTATIVE
-        orders = [inputs, inputs[::-1]] if swaps and inputs[0] is not inputs[1] else [inputs]
-        if node.op_type in _ARITHMETIC and any(type(p) is Scalar for p in self.inputs):
-            return [order for order in orders if not self._adds_axes(order)]
-        return orders
+        return [inputs, inputs[::-1]] if swaps and inputs[0] is not inputs[1] else [inputs]
 
     def _adds_axes(self, inputs: Sequence[ir.Value | None]) -> bool:
         """Whether a constant of one element has more axes than the tensors that it meets."""
+        if Scalar not in map(type, self.inputs):
+            return False
         ranks = {True: 0, False: 0}
         for pattern, value in zip(self.inputs, inputs, strict=False):
             is_scalar = type(pattern) is Scalar

@@ -43,6 +43,9 @@ class _Formula(Pattern):
     def roots(self) -> Collection[str]:
         return ("Add", "Mul", "Div")
 
+    def neighbors(self) -> Collection[str]:
+        return _FUNCTIONS
+
     def is_possible(self, present: Collection[str]) -> bool:
         return any(op in present for op in _EXPECTED)
 
@@ -65,7 +68,9 @@ def _behind(level: list[ir.Value], found: Bindings) -> Iterator[ir.Value]:
         producers = [node for node in sources if node and op_name(node) in _FUNCTIONS]
         level = [v for node in producers for v in operands(node) if v.const_value is None]
         for value in level:
-            yield from dict.fromkeys([value, found.source(value)[0]])
+            yield value
+            if (source := found.source(value)[0]) is not value:
+                yield source
 
 
 def _is_gelu(result: ir.Value, x: ir.Value, expected: Array, members: dict[ir.Node, None]) -> bool:

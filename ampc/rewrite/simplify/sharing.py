@@ -57,7 +57,7 @@ def _operand_key(value: ir.Value | None) -> Hashable:
     array = small_constant(value)
     if array is None or array.dtype.kind in "OSU":
         return value
-    return array.dtype.name, array.shape, array.tobytes()
+    return array.dtype, array.shape, array.tobytes()
 
 
 def _attribute_key(item: ir.Attr) -> Hashable:

@@ -22,11 +22,13 @@ def simplify(model: ir.Model, journal: Journal | None = None) -> None:
     """Simplify a normalized fp32 model. Its outputs and its parameters stay as they are."""
     local = [r for r in of_stage(SIMPLIFY) if r not in (fold_sizes, share_subexpression)]
     driver = Driver(model, [fold_sizes, *local, share_subexpression], journal)
+    prune(model.graph)
     for _ in range(_ROUNDS):
-        prune(model.graph)
+        before = driver.count
         driver.survey()
         _simplify_graph(driver, model.graph, Sizes())
-    prune(model.graph)
+        if not prune(model.graph) and driver.count == before:
+            break
 
 
 def _simplify_graph(driver: Driver, graph: ir.Graph, sizes: Sizes) -> None:
