@@ -101,6 +101,7 @@ KEEP = "keep = Cast<to=9>(given)"
 TABLE = "blank = ConstantOfShape<value=float[1] {%s}>(fours) row = Mul(g, w) part = Gather(row, a0)"
 SCATTER = 's = ScatterElements<reduction="%s">(blank, places, part) y = Add(w, s)'
 POOL = "m, i = MaxPool<kernel_shape=[2,2], %s>(image) f = Cast<to=1>(i) y = Add(m, f)"
+UPSAMPLED = "taps = Constant<value=float[2,1,2,2] {1,2,3,4,5,6,7,8}>() y = ConvTranspose<%s>(image, taps)"
 NOISE = "n = RandomUniformLike%s(x) t = GreaterOrEqual(n, zero) y = Where(t, x, one)"
 
 
@@ -236,6 +237,10 @@ EXAMPLES = {
          " n, m, v = BatchNormalization<training_mode=1>(image, pair, a, mean, spread)"
          " s = ReduceSum<keepdims=0>(v) t = ReduceSum<keepdims=0>(m) y = Sum(n, s, t)"],
         ["y = BatchNormalization(image, pair, pair, pair, pair)"]),
+    "conv-transpose": Example(
+        [UPSAMPLED % "strides=[2,3], dilations=[1,2], output_padding=[1,0]",
+         UPSAMPLED % "group=2, strides=[2,1], pads=[2,0,2,0]"],
+        [UPSAMPLED % "pads=[1,0,0,0]", UPSAMPLED % 'auto_pad="SAME_UPPER"']),
     "max-pool": Example([POOL % "pads=[1,0,0,1]"], [POOL % "storage_order=1"]),
     "pool-for-winners": Example([POOL % "strides=[2,2]"], [POOL % "strides=[1,2]"]),
     "scatter-by-element": Example(
