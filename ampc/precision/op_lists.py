@@ -12,7 +12,6 @@ from ampc.support.config import as_names
 from ampc.support.errors import AmpcError, did_you_mean
 
 LOW_OPS = ops.HEAVY
-NORMS = ops.NORMS
 
 _FP32_OPS = ops.NORMS | ops.named(
     """Acos Acosh AffineGrid Asin Asinh Atan Atanh Bernoulli BitCast BlackmanWindow ConvInteger Cos
@@ -50,7 +49,7 @@ _GRAY_IN_BFLOAT16 = frozenset({"Softplus", "Sinh", "Cosh"})
 def default_lists(dtype: str) -> dict[str, str]:
     """Each op's list: ``low``, ``fp32`` or ``gray``."""
     gray = _GRAY_OPS | (_GRAY_IN_BFLOAT16 if dtype == "bfloat16" else frozenset())
-    named = (("low", LOW_OPS), ("fp32", _FP32_OPS), ("gray", gray))
+    named = (("low", ops.HEAVY), ("fp32", _FP32_OPS), ("gray", gray))
     return {op: name for name, members in named for op in sorted(members)}
 
 

@@ -13,11 +13,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ampc.graph.builder import Builder, Tensor
-from ampc.graph.edit import remove_node, take_over
 from ampc.graph.opset import opset_of
-from ampc.graph.query import attribute, nodes, op_name, operand, operands
+from ampc.graph.query import attribute, operand, operands
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.shapes.symbolic import known_ints
+from ampc.rewrite.driver import Driver
+from ampc.rewrite.match import Match
+from ampc.rewrite.rule import LIMITS, decomposition
 from ampc.targets.target import Limits
 
 _LONG_AXIS = 1024
@@ -36,13 +38,9 @@ class _Tree:
 
 def limit_pieces(model: ir.Model, limits: Limits) -> bool:
     """Keep every Split and Concat within ``limits``. Results keep their names."""
-    changed = False
-    for node in nodes(model.graph):
-        if op_name(node) == "Split":
-            changed |= _limit_split(model, node, limits)
-        elif op_name(node) == "Concat":
-            changed |= _limit_concat(model, node, limits)
-    return changed
+    driver = Driver(model, [split_tree, concat_tree])
+    driver.scope.memo[Limits] = limits
+    return driver.sweep() > 0
 
 
 def _plan(sizes: Sequence[int | None], uneven: int, even: int) -> _Tree:
@@ -87,24 +85,25 @@ def _index_is_costly(whole: ir.Value, axis: int) -> bool:
     return length is None or length > _LONG_AXIS or len(dims_of(whole) or ()) == 1
 
 
-def _limit_concat(model: ir.Model, node: ir.Node, limits: Limits) -> bool:
+@decomposition("concat-tree", "Concat", stage=LIMITS)
+def concat_tree(m: Match) -> Tensor | None:
+    node, limits = m.root, m.scope.memo[Limits]
     pieces, axis, most = operands(node), attribute(node, "axis"), limits.uneven_concat_pieces
     if most is None or len(pieces) <= most or not _index_is_costly(node.outputs[0], axis):
-        return False
-    b = Builder.replacing(model, node)
+        return None
+    b = m.b
 
     def joined(tree: _Tree) -> Tensor:
         if not tree.branches:
             return b.wrap(pieces[tree.pieces.start])
         return b.Concat(*map(joined, tree.branches), axis=axis)
 
-    whole = joined(_plan([_length(piece, axis) for piece in pieces], most, most))
-    take_over(model, node.outputs[0], whole.value)
-    remove_node(node)
-    return True
+    return joined(_plan([_length(piece, axis) for piece in pieces], most, most))
 
 
-def _limit_split(model: ir.Model, node: ir.Node, limits: Limits) -> bool:
+@decomposition("split-tree", "Split", stage=LIMITS)
+def split_tree(m: Match) -> list[Tensor] | None:
+    node, limits = m.root, m.scope.memo[Limits]
     whole, axis, count = operands(node)[0], attribute(node, "axis", 0), len(node.outputs)
     sizes = _piece_sizes(node, axis)
     is_known = None not in sizes
@@ -118,10 +117,10 @@ def _limit_split(model: ir.Model, node: ir.Node, limits: Limits) -> bool:
         later = _later_dims(whole, axis) if is_known and not is_even else []
     stride = math.prod(later)
     if count <= (even if is_even else uneven) and stride == 1:
-        return False
-    if not is_known and opset_of(model) < _FIRST_WITH_SIZES_AS_OPERAND:
-        return False
-    b, plan = Builder.replacing(model, node), _plan(sizes, uneven, even)
+        return None
+    if not is_known and opset_of(m.scope.model) < _FIRST_WITH_SIZES_AS_OPERAND:
+        return None
+    b, plan = m.b, _plan(sizes, uneven, even)
     x, lengths = b.wrap(whole), [] if is_known else _lengths_at_run_time(b, node, axis)
     if later:
         axis %= x.rank
@@ -138,11 +137,7 @@ def _limit_split(model: ir.Model, node: ir.Node, limits: Limits) -> bool:
             parts = b.multi("Split", len(tree.branches), part, totals, axis=axis)
         return [leaf for pair in zip(parts, tree.branches, strict=True) for leaf in split(*pair)]
 
-    for old, new in zip(node.outputs, split(x, plan), strict=True):
-        if old.name:
-            take_over(model, old, new.value)
-    remove_node(node)
-    return True
+    return split(x, plan)
 
 
 def _piece_sizes(split: ir.Node, axis: int) -> list[int | None]:

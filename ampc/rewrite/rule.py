@@ -29,15 +29,19 @@ class Stage:
     keeps_names: bool = True
     """Every result stays under its name, through a copy if need be. Otherwise only those do that
     are known outside the graph, and replaced nodes are left for the caller to prune."""
+    is_optional: bool = True
+    """Whether a user may leave its rewrites out."""
 
 
 FUSE = Stage("fuse", fuses=True)
 MASKS = Stage("masks")
 DECOMPOSE = Stage("decompose")
-GRADIENT = Stage("gradient")
+GRADIENT = Stage("gradient", is_optional=False)
 """Decompositions that serve only to give a node a gradient."""
-CPU = Stage("cpu")
+CPU = Stage("cpu", is_optional=False)
 """Other ways to compute a node, for running it on the CPU provider."""
+LIMITS = Stage("limits", is_optional=False)
+"""Ways around what a target's kernels get wrong, or do slowly."""
 SIMPLIFY = Stage("simplify", keeps_names=False)
 CLEAN = Stage("clean", keeps_names=False)
 
@@ -98,8 +102,7 @@ def of_stage(stage: Stage) -> list[Rewrite]:
 
 
 def require_known(names: Iterable[str]) -> None:
-    """Those that give a node its gradient, or run it on the CPU, are not for users to name."""
-    known = [name for name, found in REWRITES.items() if found.stage not in (GRADIENT, CPU)]
+    known = [name for name, found in REWRITES.items() if found.stage.is_optional]
     for name in names:
         if name not in known:
             raise AmpcError(f"there is no rewrite {name!r}{did_you_mean(name, known)}")

@@ -13,9 +13,11 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from ampc.graph.builder import Builder, Tensor
-from ampc.graph.edit import remove_node, take_over
-from ampc.graph.query import attribute, op_name, operand, operands
+from ampc.graph.query import attribute, operand, operands
 from ampc.graph.shapes.dims import Dim, Dims, dims_of
+from ampc.rewrite.driver import Driver
+from ampc.rewrite.match import Match
+from ampc.rewrite.rule import LIMITS, decomposition
 from ampc.targets.target import Limits
 
 SPARE = 64
@@ -24,6 +26,7 @@ SPARE = 64
 LARGEST_BATCH = 2**16
 """The most rows that a dynamic batch is taken to have."""
 
+_BATCHES = "batches"
 _BLOCK = 256
 _TYPICAL = 32  # stands for a dynamic size
 
@@ -42,16 +45,19 @@ def protect_tails(model: ir.Model, members: Iterable[ir.Node], limits: Limits) -
     if limits.exactly_counted is None:
         return
     batches = {dims[0] for value in model.graph.inputs if (dims := dims_of(value))} - {None}
+    driver = Driver(model, [longer_tail])
+    driver.scope.memo.update({Limits: limits, _BATCHES: batches})
     for node in list(members):
-        op = op_name(node)
-        dims = dims_of(node.outputs[0]) if op in ("Gather", "Pad") else None
-        if dims and _is_at_risk(dims, batches, limits.exactly_counted):
-            b = Builder.replacing(model, node)
-            whole = _longer_gather(b, node) if op == "Gather" else _longer_pad(b, node, dims)
-            if whole is not None:
-                whole.value.shape = node.outputs[0].shape
-                take_over(model, node.outputs[0], whole.value)
-                remove_node(node)
+        driver.apply(node)
+
+
+@decomposition("longer-tail", "Gather", "Pad", stage=LIMITS)
+def longer_tail(m: Match) -> Tensor | None:
+    dims, memo = dims_of(m.outputs[0]), m.scope.memo
+    if not dims or not _is_at_risk(dims, memo[_BATCHES], memo[Limits].exactly_counted):
+        return None
+    is_gather = m.root.op_type == "Gather"
+    return _longer_gather(m.b, m.root) if is_gather else _longer_pad(m.b, m.root, dims)
 
 
 def _is_at_risk(dims: Dims, batches: set[Dim], exact: int) -> bool:

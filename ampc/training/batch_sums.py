@@ -9,11 +9,14 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from ampc.graph import marks, ops
-from ampc.graph.builder import Builder, Tensor
-from ampc.graph.edit import prune, take_over
-from ampc.graph.query import attribute, nodes, op_name, operands, produced_by
+from ampc.graph.builder import Tensor
+from ampc.graph.edit import prune
+from ampc.graph.query import op_name, operands, produced_by
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.shapes.reductions import reduced_axes
+from ampc.rewrite.driver import Driver
+from ampc.rewrite.match import Match
+from ampc.rewrite.rule import LIMITS, decomposition
 
 
 def sum_by_products(model: ir.Model) -> None:
@@ -21,21 +24,23 @@ def sum_by_products(model: ir.Model) -> None:
 
     The others are left to the planner, since a product would force a Cast on them.
     """
-    for node in nodes(model.graph):
-        if op_name(node) != "ReduceSum" or marks.role(node) is not marks.Role.BACKWARD:
-            continue
-        terms, axes = operands(node)[0], reduced_axes(node)
-        if marks.KEEP_FP32 in node.meta or not axes or not _meets_a_product(terms):
-            continue
-        dims = dims_of(terms) or ()
-        kept = axes[-1] + 1
-        if kept < len(dims) and all(axis in axes or dims[axis] == 1 for axis in range(kept)):
-            b = Builder.replacing(model, node)
-            x, ones = b.wrap(terms), kept if attribute(node, "keepdims", 1) else kept - len(axes)
-            total = _column_sums(b.Flatten(x, axis=kept))
-            total = b.Reshape(total, b.vector([1] * ones, b.shape(x, kept)), allowzero=1)
-            take_over(model, node.outputs[0], total.value)
+    Driver(model, [sum_by_product]).sweep()
     prune(model.graph)
+
+
+@decomposition("sum-by-product", "ReduceSum", stage=LIMITS)
+def sum_by_product(m: Match) -> Tensor | None:
+    if marks.role(m.root) is not marks.Role.BACKWARD or marks.KEEP_FP32 in m.root.meta:
+        return None
+    terms, axes = operands(m.root)[0], reduced_axes(m.root)
+    if not axes or not _meets_a_product(terms):
+        return None
+    dims, kept = dims_of(terms) or (), axes[-1] + 1
+    if kept >= len(dims) or any(axis not in axes and dims[axis] != 1 for axis in range(kept)):
+        return None
+    b, ones = m.b, kept if m.attribute("keepdims", 1) else kept - len(axes)
+    total = _column_sums(b.Flatten(terms, axis=kept))
+    return b.Reshape(total, b.vector([1] * ones, b.shape(b.wrap(terms), kept)), allowzero=1)
 
 
 def _column_sums(matrix: Tensor) -> Tensor:

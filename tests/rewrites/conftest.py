@@ -1,8 +1,10 @@
 import pytest
 
 import ampc.autodiff
+import ampc.rewrite.tails
 import ampc.runtime.cpu_kernels
-import ampc.runtime.cpu_pooling  # noqa: F401  (each registers rewrites)
+import ampc.runtime.cpu_pooling
+import ampc.training.batch_sums  # noqa: F401  (each registers rewrites)
 from ampc.rewrite.rule import REWRITES
 
 

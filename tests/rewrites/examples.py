@@ -18,9 +18,11 @@ from ampc.rewrite.journal import Journal
 from ampc.rewrite.simplify.casts import remove_redundant_casts
 from ampc.rewrite.simplify.sweep import simplify
 from ampc.targets import find_target
+from ampc.targets.target import Limits
 from tests.conversion.judging import run_fp32
 from tests.helpers import parse
 
+TIGHT = Limits(split_pieces=3, uneven_concat_pieces=3, exactly_counted=2**24)
 INPUTS = "float[N,4] x, float[4,4] w, float[N,T,4] z, float[2,2,4,6] image, int64[N,4] given"
 CONSTANTS = """<
     float zero = {0}, float one = {1}, float two = {2}, float three = {3}, float half = {0.5},
@@ -63,7 +65,9 @@ def apply_stage(model, stage, journal):
     elif stage is rule.CLEAN:
         remove_redundant_casts(model, journal)
     else:
-        Driver(model, rule.of_stage(stage), journal).sweep()
+        driver = Driver(model, rule.of_stage(stage), journal)
+        driver.scope.memo.update({Limits: TIGHT, "batches": set()})
+        driver.sweep()
 
 
 def rewritten_by(name, source, prepare=None):
@@ -83,9 +87,8 @@ class Example:
     tolerance: float = 2e-5
 
 
-def as_bias_gradient(model):
-    *_, bias, total = nodes(model.graph)
-    total.meta.update({marks.ROLE: marks.Role.BACKWARD, marks.ORIGINS: (bias,)})
+def as_backward(model):
+    nodes(model.graph)[-1].meta[marks.ROLE] = marks.Role.BACKWARD
 
 
 def selecting(model):
@@ -101,7 +104,9 @@ KEEP = "keep = Cast<to=9>(given)"
 TABLE = "blank = ConstantOfShape<value=float[1] {%s}>(fours) row = Mul(g, w) part = Gather(row, a0)"
 SCATTER = 's = ScatterElements<reduction="%s">(blank, places, part) y = Add(w, s)'
 POOL = "m, i = MaxPool<kernel_shape=[2,2], %s>(image) f = Cast<to=1>(i) y = Add(m, f)"
-UPSAMPLED = "taps = Constant<value=float[2,1,2,2] {1,2,3,4,5,6,7,8}>() y = ConvTranspose<%s>(image, taps)"
+UPSAMPLED = (
+    "taps = Constant<value=float[2,1,2,2] {1,2,3,4,5,6,7,8}>() y = ConvTranspose<%s>(image, taps)"
+)
 NOISE = "n = RandomUniformLike%s(x) t = GreaterOrEqual(n, zero) y = Where(t, x, one)"
 
 
@@ -202,9 +207,16 @@ EXAMPLES = {
     "transposed-factor": Example(
         ["a = Transpose(w) y = MatMul(a, a)", "a = Transpose(x) y = Gemm<transA=1>(a, w, g)"],
         ["a = Transpose(w) y = MatMul(z, a)", "a = Transpose(w) y = Gemm(w, w, a)"]),
-    "bias-gradient": Example(
-        ["p = MatMul(z, w) a = Add(p, g) y = ReduceSum<keepdims=0>(a, a01)"],
-        ["p = MatMul(z, w) a = Add(p, g) y = ReduceSum<keepdims=0>(a, a0)"], as_bias_gradient),
+    "sum-by-product": Example(
+        ["p = MatMul(z, w) y = ReduceSum<keepdims=0>(p, a01)",
+         "p = MatMul(z, w) y = ReduceSum(p, a0)"],
+        ["p = MatMul(z, w) y = ReduceSum(p, last)", "y = ReduceSum(z, a0)"], as_backward),
+    "split-tree": Example(
+        ["a, b, d, e = Split<axis=1, num_outputs=4>(x) y = Concat<axis=1>(e, b, d, a)"],
+        ["a, b = Split<axis=1, num_outputs=2>(x) y = Sub(a, b)"]),
+    "concat-tree": Example(["y = Concat<axis=0>(x, w, x, w)"], ["y = Concat<axis=0>(x, w)"]),
+    "longer-tail": Example(
+        ["y = Pad(x, pads)", "y = Gather<axis=1>(z, a01)"], ['y = Pad<mode="edge">(x, pads)']),
     "fold-sizes": Example(
         ["s = Shape(w) y = Expand(one, s)"], ["s = NonZero(x) y = Cast<to=1>(s)"]),
     "share-subexpression": Example(

@@ -87,3 +87,11 @@ def test_a_selection_has_the_gradient_of_the_sum(fill):
     losses = trained()
     assert losses[-1] != losses[0]
     np.testing.assert_allclose(losses, trained(without_rewrites=["select-mask"]), rtol=1e-2)
+
+
+@each_mask
+def test_a_mask_that_the_user_pins_keeps_its_fill(form, fill):
+    lists = ampc.OpLists(fp32_tensors=["s"])
+    result = convert(attention(form, fill), probe=False, op_lists=lists)
+    assert result.report.ops["Softmax"] == {"float32": 1}
+    assert not has_low_fill(result.model)

@@ -1,4 +1,4 @@
-"""Transposes and sums that a Gemm can do by itself."""
+"""Transposes that a Gemm can do by itself."""
 
 from __future__ import annotations
 
@@ -6,12 +6,9 @@ from ampc.graph import marks
 from ampc.graph.builder import Tensor
 from ampc.graph.query import (
     attribute,
-    op_name,
     operands,
-    produced_by,
 )
 from ampc.graph.shapes.dims import dims_of
-from ampc.graph.shapes.symbolic import known_ints
 from ampc.graph.tensors import FLOATS
 from ampc.rewrite.match import Match
 from ampc.rewrite.pattern import ANYTHING, Ops, Pattern
@@ -48,21 +45,3 @@ def transposed_factor(m: Match) -> Tensor | None:
     index = factors.index(m["flipped"])
     factors[index], flag = m["x"], ("transA", "transB")[index]
     return m.b.Gemm(*factors, **{**m.root.attributes, flag: 1 - m.attribute(flag, 0)})
-
-
-@rewrite("bias-gradient", SIMPLIFY, lambda op, x, axes: op.ReduceSum(x, axes, keepdims=0))
-def bias_gradient(m: Match) -> Tensor | None:
-    """The column sums of a matrix that a Gemm reads: two launches on CUDA, but one as a Gemm."""
-    dims = dims_of(m["x"])
-    if marks.role(m.root) != marks.Role.BACKWARD or not dims or len(dims) < 3:
-        return None
-    follows_product = any(
-        op_name(origin) == "Add" and any(produced_by(value, "MatMul") for value in origin.inputs)
-        for origin in marks.lineage(m.root)[1:2]
-    )
-    if not follows_product or known_ints(m["axes"]) != list(range(len(dims) - 1)):
-        return None
-    b = m.b
-    rows = b.Flatten(m.x, axis=-1)
-    ones = b.Expand(b.constant(1, rows.dtype), b.vector(1, b.size(rows, 0)))
-    return b.Reshape(b.Gemm(ones, rows), [-1])
