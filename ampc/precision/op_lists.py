@@ -11,8 +11,6 @@ from ampc.graph.schemas import runtime_op_names
 from ampc.support.config import as_names
 from ampc.support.errors import AmpcError, did_you_mean
 
-LOW_OPS = ops.HEAVY
-
 _FP32_OPS = ops.NORMS | ops.named(
     """Acos Acosh AffineGrid Asin Asinh Atan Atanh Bernoulli BitCast BlackmanWindow ConvInteger Cos
     Cosh CumProd CumSum DequantizeLinear DequantizePacked Det DFT DynamicQuantizeLinear Exp Expm1

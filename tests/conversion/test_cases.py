@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from ampc.precision.op_lists import LOW_OPS
+from ampc.graph import ops
 from tests.conversion.judging import (
     DTYPES,
     TOLERANCE,
@@ -40,7 +40,7 @@ def test_case_is_right_and_mostly_in_16_bits(name, dtype, source):
     result = convert(path, dtype, data=feeds if source == "data" else None, probe=source != "rules")
     assert interface(result.model, feeds) == interface(onnx.load(path), feeds)
     assert judged_error(result.model, feeds, arrays(name, "expected")) <= TOLERANCE[dtype]
-    lowerable = LOW_OPS - (NO_BFLOAT16_KERNELS if dtype == "bfloat16" else set())
+    lowerable = ops.HEAVY - (NO_BFLOAT16_KERNELS if dtype == "bfloat16" else set())
     heavy = [row.precision for row in result.report.nodes if row.op in lowerable]
     assert heavy.count(dtype) >= len(heavy) / 2
 

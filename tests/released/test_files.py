@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import ampc
-from ampc.precision.op_lists import LOW_OPS
+from ampc.graph import ops
 from tests.conversion.judging import TOLERANCE, convert, judged_error, run_fp32
 from tests.helpers import CASES, relative_error
 
@@ -102,7 +102,7 @@ def products(model):
     """The type of each matrix product's result, in order."""
     graph = onnx.shape_inference.infer_shapes(onnx.load(model)).graph
     types = {v.name: v.type.tensor_type.elem_type for v in (*graph.value_info, *graph.output)}
-    return [types[node.output[0]] for node in graph.node if node.op_type in LOW_OPS]
+    return [types[node.output[0]] for node in graph.node if node.op_type in ops.HEAVY]
 
 
 @conversions
@@ -148,7 +148,7 @@ def test_the_old_plan_of_each_case_is_applied(tmp_path):
         now = {(node["result"], node["op"]): node["precision"] for node in applied}
         for node in plan["nodes"]:
             # A rewrite may have replaced a light node since.
-            absent = None if node["op"] in LOW_OPS else node["precision"]
+            absent = None if node["op"] in ops.HEAVY else node["precision"]
             if now.get((node["result"], node["op"]), absent) != node["precision"]:
                 faults.append(f"{name}: {node['result']} is no longer {node['precision']}")
         faults += [f"{name}: the error is {result.report.error}"] * (not result.report.passed)
