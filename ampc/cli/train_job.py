@@ -24,7 +24,7 @@ from ampc.step.step import Step
 from ampc.support.errors import AmpcError
 from ampc.support.files import check_outputs, write_text, writing
 from ampc.trainer.export import check_exportable
-from ampc.trainer.loop import Loop, checkpoint_in
+from ampc.trainer.loop import Loop, checkpoint_in, sole_use_of
 from ampc.trainer.ranks import Ranks
 from ampc.trainer.run_log import RunLog
 from ampc.trainer.run_settings import RunSettings
@@ -55,7 +55,20 @@ def train(
     as_json: bool,
 ) -> int:
     """Returns the exit status."""
+    with contextlib.ExitStack() as held:
+        return _train(files, settings, ranks, device, target, dtype, as_json, held)
 
+
+def _train(
+    files: Files,
+    settings: RunSettings,
+    ranks: Ranks,
+    device: str,
+    target: str | None,
+    dtype: str | None,
+    as_json: bool,
+    held: contextlib.ExitStack,
+) -> int:
     @functools.cache
     def note(text: str) -> None:
         show_warnings([text] if ranks.leads else [])
@@ -78,6 +91,8 @@ def train(
             read = [*step.model.meta[SOURCES], *data.files, *(held_out.files if held_out else ())]
             written = [checkpoint, files.export, files.log, files.report]
             _check_writable(list(filter(None, written)), list(filter(None, [*read, files.config])))
+            if files.checkpoint:
+                held.enter_context(sole_use_of(files.checkpoint))
     trainer = Trainer(step, device, seed=settings.seed or 0, comm=ranks.comm, target=target)
     loop = Loop(
         trainer, step, data, held_out, settings, checkpoint=checkpoint, ranks=ranks, note=note

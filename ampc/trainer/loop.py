@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import filelock
 
 from ampc.data.dataset import Dataset
 from ampc.data.feeds import Note
@@ -22,12 +27,33 @@ from ampc.trainer.trainer import Evaluation, Outcome, Trainer
 from ampc.training.scaling import FLOOR
 
 _NOTES_KEY = "train"
+_LOCK_NAME = ".lock"
 
 
 def checkpoint_in(folder: Path) -> Path:
     if folder.exists() and not folder.is_dir():
         raise AmpcError(f"--checkpoint takes a folder, and {folder} is a file")
     return folder / FILE_NAME
+
+
+@contextlib.contextmanager
+def sole_use_of(folder: Path) -> Iterator[None]:
+    """Keep other runs out of a checkpoint folder. The system ends the lock with its process."""
+    lock = filelock.FileLock(folder / _LOCK_NAME)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise AmpcError(
+            f"another run is using the checkpoint folder {folder}; "
+            "stop that run, or choose another folder"
+        ) from None
+    except OSError as error:
+        raise AmpcError(f"cannot write {folder / FILE_NAME}: {error.strerror}") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 class Loop:
@@ -65,6 +91,8 @@ class Loop:
                 if settings.schedule and hasattr(schedule, "total_steps"):
                     settings = dataclasses.replace(settings, total_steps=schedule.total_steps)
             self.settings = dataclasses.replace(settings, shuffle=settings.shuffle is not False)
+            if warning := self._idle_steps():
+                note(warning)
             for dataset in filter(None, (data, held_out)):
                 _check(dataset, step, note)
 
@@ -75,11 +103,35 @@ class Loop:
         if place is None:  # saved by a loop of the user's own
             return settings
         self.epoch = place["epoch"]
-        if place["rows"] == self.data.rows and place["row"] < self.data.usable_rows:
-            self.row = place["row"] - place["row"] % (self.data.fixed_batch or 1)
-        else:
+        if place["rows"] != self.data.rows or place["row"] >= self.data.usable_rows:
             note(f"the data has {self.data.rows} rows and had {place['rows']}; its epoch restarts")
+        elif place.get("data", self._digest) != self._digest:
+            note(
+                f"{self.data.label} is not the data of the run that is resumed; its epoch restarts"
+            )
+        else:
+            self.row = place["row"] - place["row"] % (self.data.fixed_batch or 1)
         return settings.resuming(place["settings"])
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        return self.data.digest()
+
+    def _idle_steps(self) -> str | None:
+        """A warning, if the run is to end with steps that can change nothing."""
+        trainer, schedule = self.trainer, self.trainer.schedule
+        left = range(trainer.applied_steps, trainer.applied_steps + self.last_step - trainer.steps)
+        if not left:
+            return None
+        if schedule is not None and schedule(0) > 0 and schedule(left[-1]) == 0:
+            idle = len(left) - bisect.bisect_left(left, True, key=lambda n: schedule(n) == 0)
+            return (
+                f"the schedule ends at a learning rate of 0, so {idle} of the {len(left)} steps to "
+                "come will change nothing; give --schedule to fit it to this run, or --total-steps"
+            )
+        if self.resumed_at and trainer.learning_rate == 0:
+            return "the run resumes at a learning rate of 0, which changes nothing; give --lr"
+        return None
 
     def _last_step(self, settings: RunSettings) -> int:
         """Steps and epochs count from the start of the run, not from where it resumes."""
@@ -170,7 +222,12 @@ class Loop:
         if spoilt := self.trainer.diagnose([]):
             self.failure = f"stopped at step {self.trainer.steps}: {spoilt}"
         elif self.checkpoint is not None:
-            place = {"epoch": self.epoch, "row": self.row, "rows": self.data.rows}
+            place = {
+                "epoch": self.epoch,
+                "row": self.row,
+                "rows": self.data.rows,
+                "data": self._digest,
+            }
             notes = {_NOTES_KEY: {**place, "settings": self.settings.remembered()}}
             self.trainer.save(self.checkpoint, notes)
 
