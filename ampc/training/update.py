@@ -225,10 +225,10 @@ class Update:
     def _fit(self) -> None:
         """Last, so that nothing simplifies these forms away, and no cast falls inside one."""
         model, target = self.model, self.target
-        own = [node for node in unsupported(model, target) if marks.role(node) is marks.Role.UPDATE]
-        write_out(model, target, own)
-        backward = [node for node in nodes(model.graph) if marks.role(node) is marks.Role.BACKWARD]
-        protect_tails(model, backward, target.limits)
+        lacking = unsupported(model, target, at_any_opset=True)
+        write_out(model, target, [n for n in lacking if marks.role(n) is marks.Role.UPDATE])
+        built = [node for node in nodes(model.graph) if marks.ORIGINS in node.meta]
+        protect_tails(model, built, target.limits)
         limit_pieces(model, target.limits)
 
     def _gate_model_state(self, finite: Tensor) -> list[str]:

@@ -177,6 +177,10 @@ EXAMPLES = {
         ["a = Mul(one, x) b = Sub(a, zero) y = Relu(b)"],
         ["a = Sub(zero, x) y = Relu(a)", "a = Div(one, x) y = Relu(a)"]),
     "double-negation": Example(["a = Neg(x) b = Neg(a) y = Add(a, b)"], ["a = Abs(x) y = Neg(a)"]),
+    "narrow-indices": Example(
+        ["n = Cast<to=6>(given) i = Cast<to=7>(n) v = Reshape(i, pairs)"
+         " u = Reshape(x, pairs) y = ScatterElements<axis=1>(u, v, u)"],
+        ["s = Shape(x) v = Reshape(given, s) y = ScatterElements<axis=1>(x, v, x)"]),
     "scatter-into-sum": Example(
         [f"{TABLE % 0} {SCATTER % 'add'}"],
         [f"{TABLE % 1} {SCATTER % 'add'}", f"{TABLE % 0} {SCATTER % 'mul'}"]),

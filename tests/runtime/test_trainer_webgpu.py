@@ -7,9 +7,9 @@ import pytest
 import ampc
 from ampc.runtime.devices import resolve_device
 from models import samples
-from tests.helpers import relative_error
+from tests.helpers import parse, relative_error
 from tests.runtime.steps import batch, compiled, normalized, same_bits
-from tests.training.compiling import NETWORKS, Reference, compile_step
+from tests.training.compiling import NETWORKS, Reference, compile_step, with_weights
 
 pytestmark = pytest.mark.webgpu
 
@@ -90,3 +90,26 @@ def test_train_names_the_adapter_and_exports_for_the_target(cli, tmp_path):
     assert ("software adapter" in run.stdout) == resolve_device("webgpu", "webgpu").is_software
     metadata = {entry.key: entry.value for entry in onnx.load(tmp_path / "out.onnx").metadata_props}
     assert '"target":"webgpu"' in metadata["ampc.precision"]
+
+
+@pytest.mark.parametrize(
+    ("attributes", "x", "w", "y"),
+    [
+        (
+            "group = 2, strides = [2, 1], pads = [1, 1, 1, 1]",
+            (2, 2, 6, 5),
+            (4, 1, 3, 3),
+            (2, 4, 3, 5),
+        ),
+        ("strides = [2, 1, 2]", (1, 2, 4, 3, 5), (2, 2, 2, 2, 3), (1, 2, 2, 2, 2)),
+    ],
+)
+def test_gradients_that_its_transposed_convolution_gets_wrong(attributes, x, w, y):
+    text = f"g (float{list(x)} x) => (float[] y) {{ h = Mul(x, v) y = Conv<{attributes}>(h, w) }}"
+    model, random = with_weights(parse(text), v=x, w=w), np.random.default_rng(0)
+    feeds = {"x": random.standard_normal(x, "f4"), "labels": random.standard_normal(y, "f4")}
+    found, expected = (
+        ampc.Trainer(compile_step(model, loss="mse:y", level="O0", target=target), device)
+        for target, device in (("webgpu", "webgpu"), ("onnx", "cpu"))
+    )
+    assert relative_error(found.gradients(feeds), expected.gradients(feeds)) < 1e-4

@@ -36,8 +36,11 @@ def max_pool(m: Match) -> list[Tensor]:
     pads = _pool_pads(node, x, spans, strides)
     places = None
     if len(results(node)) > 1:
-        places = b.Reshape(b.Range(0, b.Size(x), 1), b.Shape(x))
-        places = b.Pad(places, pads) if any(pads) else places
+        # In int32, and only ever gathered: a GPU provider may leave all else to the CPU.
+        places = b.Reshape(b.Range(0, b.Size(x).cast(ir.DataType.INT32), 1), b.Shape(x))
+        for axis in range(2, len(pads) // 2):
+            if any(widths := pads[axis :: len(pads) // 2]):
+                places = b.Gather(places, b.Pad(_positions(places, axis), widths), axis=axis)
     x = b.Pad(x, pads, -math.inf) if any(pads) else x
     for axis in reversed(range(len(kernel))):
         offsets = range(0, spans[axis] + 1, dilations[axis])
@@ -48,12 +51,21 @@ def max_pool(m: Match) -> list[Tensor]:
         if places is None:
             x = b.Max(*parts)
             continue
-        x, whole, places = parts[0], places, b.Slice(places, *windows[0])
-        for part, window in zip(parts[1:], windows[1:], strict=True):
+        along = _positions(places, axis + 2)
+        origins = [
+            b.Gather(places, b.Slice(along, start, end, [0], step), axis=axis + 2)
+            for start, end, _, step in windows
+        ]
+        x, places = parts[0], origins[0]
+        for part, origin in zip(parts[1:], origins[1:], strict=True):
             # As a test of sign, this is not a threshold that the safety rules would keep in fp32.
             wins = b.Greater(part - x, 0.0)
-            x, places = b.Max(x, part), b.Where(wins, b.Slice(whole, *window), places)
-    return [x] if places is None else [x, places]
+            x, places = b.Max(x, part), b.Where(wins, origin, places)
+    return [x] if places is None else [x, places.cast(ir.DataType.INT64)]
+
+
+def _positions(x: Tensor, axis: int) -> Tensor:
+    return x.builder.Range(0, x.builder.Gather(x.builder.Shape(x), axis), 1)
 
 
 def _pool_pads(node: ir.Node, x: Tensor, spans: list[int], strides: list[int]) -> list[int]:

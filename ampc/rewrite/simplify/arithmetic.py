@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import onnx_ir as ir
+
 from ampc.graph import marks
 from ampc.graph.builder import Tensor
 from ampc.graph.query import (
     attribute,
+    element_type,
     is_float_cast,
     operands,
 )
@@ -53,6 +56,19 @@ def scatter_into_sum(m: Match) -> Tensor | None:
         return None
     m.b.notes[marks.ORIGINS] = marks.lineage(scatter)
     return like(m, scatter, m.other, m.indices, m.rows)
+
+
+def _scatter_at_widened(
+    op: Ops, x: Pattern, indices: Pattern, shape: Pattern, rows: Pattern
+) -> Pattern:
+    narrow = indices.where(lambda value: element_type(value) == ir.DataType.INT32)
+    return op.ScatterElements(x, op.Reshape(op.Cast(narrow).shared(), shape).named("view"), rows)
+
+
+@rewrite("narrow-indices", SIMPLIFY, _scatter_at_widened)
+def narrow_indices(m: Match) -> Tensor:
+    """A scatter takes int32 indices as they are."""
+    return like(m, m.root, m.x, like(m, m.node("view"), m.indices, m.shape), m.rows)
 
 
 def _on_an_expansion(op: Ops, x: Pattern, shape: Pattern) -> Pattern:
