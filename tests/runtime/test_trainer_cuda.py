@@ -11,7 +11,7 @@ from ampc.support.errors import AmpcError
 from tests.conftest import has_real_gpu
 from tests.helpers import relative_error
 from tests.null_device import counters, gpus_touched
-from tests.runtime.steps import batch, change, compiled, rows_of, same_bits
+from tests.runtime.steps import batch, change, compiled, plain_mlp, rows_of, same_bits
 
 
 def round_trips(folder, dtype):
@@ -127,12 +127,15 @@ def test_a_16_bit_buffer_on_the_cpu_holds_rounded_values():
     [
         pytest.param("cuda", "float16", 2e-2, marks=pytest.mark.gpu),
         pytest.param("cuda", "bfloat16", 1e-1, marks=pytest.mark.gpu),
-        pytest.param("webgpu", "float16", 2e-2, marks=pytest.mark.webgpu),
+        pytest.param("webgpu", "float16", 5e-3, marks=pytest.mark.webgpu),
     ],
 )
 @pytest.mark.parametrize("parts", [1, 4])
 def test_a_gpu_trains_as_the_emulation_does(device, dtype, tolerance, parts):
-    step = compiled(optimizer=ampc.optim.Momentum(0.1), level="O2", dtype=dtype, target=device)
+    model = plain_mlp()
+    for node in model.graph.node:  # one Relu that rounds to the other side of 0 would cost 5%
+        node.op_type = node.op_type.replace("Relu", "Tanh")
+    step = compiled(model, ampc.optim.Momentum(0.1), level="O2", dtype=dtype, target=device)
     on_cpu, on_gpu = ampc.Trainer(step, "cpu"), ampc.Trainer(step, device)
     start = on_cpu.parameters()
     for seed in range(5):
