@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -12,16 +13,20 @@ from ampc.data.feeds import read_batches, required_inputs
 from ampc.graph.io.load import ModelSource
 from ampc.graph.query import element_type, name_of, op_name, values
 from ampc.passes.manager import load_normalized, require_dtype
+from ampc.passes.measure import validation_baseline
 from ampc.passes.measurement import Measurement
 from ampc.precision.record import read_record
 from ampc.report.summary import measurement_table
 from ampc.runtime.calibration import CannotRun, record_baseline
-from ampc.runtime.compare import worst_error
+from ampc.runtime.criterion import Criterion
 from ampc.runtime.devices import resolve_device
 from ampc.runtime.divergence import trace_divergence
 from ampc.runtime.session import RunError
 from ampc.support.errors import AmpcError, did_you_mean
-from ampc.support.settings import Settings, default_target, tolerance_for
+from ampc.support.files import PathLike
+from ampc.support.options.model import checked, options_of
+from ampc.support.options.precision import Tolerances
+from ampc.support.settings import Settings, default_target
 
 
 @dataclass(frozen=True)
@@ -54,14 +59,19 @@ def check(
     *,
     device: str = "auto",
     target: str | None = None,
+    tolerances: Mapping[str, float] | None = None,
+    ignore_outputs: Sequence[str] = (),
+    metric: Callable[..., float] | PathLike | None = None,
+    validate: Any = None,
 ) -> Comparison:
     """Run both models on ``data``, or on synthetic inputs, and compare their outputs.
 
     ``target`` says whose kernels are run or emulated. By default it is the one that the candidate
-    was converted for, or else the device's own, or else ``cuda``.
+    was converted for, or else the device's own, or else ``cuda``. The rest is as in ``convert``.
     """
+    given = {"tolerance": tolerance, "tolerances": tolerances, "ignore_outputs": ignore_outputs}
+    options = Tolerances(**checked(given | {"metric": metric}, options_of(Tolerances)))
     expected, actual = load_normalized(reference), load_normalized(candidate)
-    _match_interfaces(expected, actual)
     is_bfloat16 = any(element_type(v) == ir.DataType.BFLOAT16 for v in values(actual.graph))
     dtype = "bfloat16" if is_bfloat16 else "float16"
     record = read_record(actual)
@@ -69,10 +79,9 @@ def check(
         dtype, target=target or (record.target if record else default_target(device))
     )
     require_dtype(settings)
-    limit, resolved = (
-        tolerance_for(dtype, tolerance),
-        resolve_device(device, settings.target, dtype),
-    )
+    criterion = Criterion.of(expected, dtype, options)
+    _match_interfaces(expected, actual, criterion.ignored)
+    resolved = resolve_device(device, settings.target, dtype)
     notes: list[str] = []
     batches = (
         None if data is None else read_batches(data, list(expected.graph.inputs), notes.append)
@@ -81,14 +90,21 @@ def check(
         baseline = record_baseline(expected, batches, resolved, lambda _: None)
     except CannotRun as error:
         raise AmpcError(f"the reference cannot be run: {error}") from error
+    baseline = baseline.judged_by(criterion)
     errors = baseline.errors(actual)
-    measured = Measurement.of(errors, baseline, limit)
+    measured = Measurement.of(errors, baseline)
+    if validate is not None:
+        held_out = validation_baseline(baseline, validate, notes.append)
+        held_out_errors = held_out.errors(actual)
+        if measured.passed:  # any failure is then to be traced on these
+            baseline, errors = held_out, held_out_errors
+        measured = replace(measured, validation=Measurement.of(held_out_errors, held_out))
     overflow = divergence = None
     if not measured.passed:
-        worst = max(range(len(errors)), key=lambda index: worst_error(errors[index]))
+        worst = max(range(len(errors)), key=lambda index: baseline.worst(errors[index]))
         with contextlib.suppress(RunError):  # the failure itself is already in the report
             traced = trace_divergence(expected, actual, baseline.batch(worst)[0], resolved)
-            overflow, divergence = traced.first_overflow, traced.first_above(limit)
+            overflow, divergence = traced.first_overflow, traced.first_above(criterion.limit)
     return Comparison(measured, _located(overflow), _located(divergence), notes)
 
 
@@ -98,9 +114,10 @@ def _located(node: ir.Node | None) -> dict[str, str] | None:
     return {"name": name_of(node), "op": op_name(node), "result": name_of(node.outputs[0])}
 
 
-def _match_interfaces(reference: ir.Model, candidate: ir.Model) -> None:
+def _match_interfaces(reference: ir.Model, candidate: ir.Model, ignored: Collection[str]) -> None:
+    compared = [value for value in reference.graph.outputs if value.name not in ignored]
     pairs = (
-        ("candidate", "output", reference.graph.outputs, candidate.graph.outputs),
+        ("candidate", "output", compared, candidate.graph.outputs),
         ("reference", "input", required_inputs(candidate.graph.inputs), reference.graph.inputs),
     )
     for model, kind, needed, offered in pairs:

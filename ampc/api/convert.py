@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ampc.api.result import Result, execute, with_warnings
@@ -42,6 +42,10 @@ def convert(
     keep_opset: bool = False,
     plan: PathLike | None = None,
     device: str = "auto",
+    tolerances: Mapping[str, float] | None = None,
+    ignore_outputs: Sequence[str] = (),
+    metric: Callable[..., float] | PathLike | None = None,
+    validate: Any = None,
     **options: Any,
 ) -> Result:
     """Lower a model to 16 bits, and return to fp32 what keeps its error above ``tolerance``.
@@ -50,12 +54,17 @@ def convert(
     The defaults are float16, O2 and the ``cuda`` target (``webgpu`` on that device), or what
     ``plan`` was saved with. ``data`` is a path, a dict of arrays, or any iterable of those; without
     it the model is run on synthetic inputs, unless ``probe`` is false. ``low_io`` are globs of
-    inputs and outputs to make 16-bit. Any other option of its passes is a keyword too.
+    inputs and outputs to make 16-bit.
+
+    ``tolerances`` gives outputs their own, by glob: for integers, the share that may differ.
+    ``metric(reference, outputs, feeds)`` returns an error, and stands for all other outputs.
+    ``validate`` is data that is only checked on. Any other option of its passes is a keyword too.
     """
     pipeline = conversion_pipeline(
         dtype=dtype, level=level, target=target, op_lists=op_lists, placement=placement, data=data,
         tolerance=tolerance, probe=bool(probe), headroom=headroom, low_io=low_io,
-        keep_opset=bool(keep_opset), plan=plan, device=device, **options,
+        keep_opset=bool(keep_opset), plan=plan, device=device, tolerances=tolerances,
+        ignore_outputs=ignore_outputs, metric=metric, validate=validate, **options,
     )  # fmt: skip
     return with_warnings(execute(pipeline, model))
 
@@ -91,7 +100,9 @@ def conversion_pipeline(
     given["tolerance"] = tolerance_for(settings.dtype, given.get("tolerance"))
     rewriting = [] if settings.level == "O0" else ["fuse", "select-masks", "legalize"]
     names = ["normalize", "calibrate", *rewriting, *planning, "cast", "clean", "measure"]
-    if "data" not in given and ("plan" in given or not given.get("probe", True)):
+    if not given.keys() & {"data", "validate"} and (
+        "plan" in given or not given.get("probe", True)
+    ):
         names = [name for name in names if name not in _RUN_THE_MODEL]
     return Pipeline(settings, [call_with(name, given) for name in names], plugins)
 
@@ -103,5 +114,5 @@ def checked_lists(op_lists: OpLists | None) -> OpLists:
 
 
 def require_probe(given: Mapping[str, Any]) -> None:
-    if "data" in given and not given.get("probe", True):
-        raise AmpcError("--no-probe never runs the model, so it cannot be combined with --data")
+    for key in () if given.get("probe", True) else sorted(given.keys() & {"data", "validate"}):
+        raise AmpcError(f"--no-probe never runs the model, so it cannot be combined with --{key}")

@@ -6,8 +6,6 @@ import copy
 import functools
 import inspect
 import re
-import runpy
-import traceback
 from collections.abc import Callable, Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
@@ -25,6 +23,7 @@ from ampc.precision.rules import RULES, Findings, RuleContext, rule
 from ampc.support.errors import AmpcError, one_line
 from ampc.support.files import PathLike, existing_file
 from ampc.support.options.model import Option
+from ampc.support.scripts import run_script
 
 ENTRY_POINTS = "ampc.plugins"
 
@@ -132,13 +131,7 @@ def load_plugins(paths: Iterable[PathLike] | None = None) -> None:
         file = existing_file(path, "plugin").resolve()
         source = file.read_bytes()
         if _loaded.get(file) != source:
-            try:
-                runpy.run_path(str(file), run_name=f"ampc_plugin_{file.stem}")
-            except (Exception, SystemExit) as error:
-                frames = traceback.extract_tb(error.__traceback__)
-                lines = [f" at line {f.lineno}" for f in frames if f.filename == str(file)]
-                failed = f"plugin {path} failed to load{''.join(lines[-1:])}"
-                raise AmpcError(f"{failed}: {_cause(error)}") from error
+            run_script(path, "plugin")
             _loaded[file] = source
 
 

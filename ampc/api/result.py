@@ -98,7 +98,7 @@ def with_warnings(result: Result) -> Result:
     """Raise the result's warnings in Python, at the caller of the public function."""
     messages = list(result._context.warnings)
     if (check := result._context.find(facts.MEASUREMENT)) and not check.passed:
-        messages.append(f"the error of {check.error:.2g} is above the tolerance")
+        messages.append(f"the result is above the tolerance: {check.failure}")
     for message in messages:
         warnings.warn(message, AmpcWarning, stacklevel=3)
     return result

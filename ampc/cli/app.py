@@ -33,7 +33,7 @@ COMMANDS = {
 """Each is the ``command`` of the module of its name."""
 BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 2, 3, 130
 
-_TAKE_SEVERAL = ("--data",)
+_TAKE_SEVERAL = ("--data", "--validate")
 
 
 def _show_version(asked: bool) -> None:

@@ -23,7 +23,8 @@ def command(
     """Compare any two models under true rounding."""
     from ampc.api.check import check
     from ampc.report.terminal import say, show_table
-    from ampc.report.text import check_lines
+    from ampc.report.text import check_lines, error_text, spread_text
+    from ampc.runtime.compare import worst_first
 
     found = check(reference, candidate, target=target, **given(options, CHECK))
     if as_json:
@@ -32,12 +33,14 @@ def command(
         rows = [
             (
                 output.name,
-                output.problem or f"{output.error:.2g}",
+                error_text(output),
+                f"{output.tolerance:g}",
+                spread_text(output),
                 "" if output.top1_agreement is None else f"{output.top1_agreement:.1%}",
             )
-            for output in found.check.outputs
+            for output in worst_first(found.check.outputs)
         ]
-        show_table(("output", "error", "top-1 agreement"), rows)
+        show_table(("output", "error", "tolerance", "over batches", "top-1 agreement"), rows)
         for line in check_lines(found.check):
             say(line)
         say(

@@ -63,18 +63,18 @@ def given(flags: Mapping[str, Any], options: Mapping[str, Option]) -> dict[str, 
     found = {name: flags[name] for name in options if flags.get(name) not in (None, [])}
     for name, words in found.items():
         if options[name].plain_type is dict:
-            found[name] = _pairs(words, name.replace("_", "-"))
+            found[name] = _pairs(words, name.replace("_", "-"), options[name].metavar)
         elif name in _OP_TYPES:  # no op's name has a comma, so it can separate them
             found[name] = [op.strip() for word in words for op in word.split(",") if op.strip()]
     return found
 
 
-def _pairs(words: Sequence[str], flag: str) -> dict[str, str]:
+def _pairs(words: Sequence[str], flag: str, form: str | None) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for word in words:
         left, _, right = word.partition("=")
         if not left or not right:
-            raise AmpcError(f"--{flag} takes two names joined by '=', not {word!r}")
+            raise AmpcError(f"--{flag} takes two parts joined by '=', as in {form}, not {word!r}")
         if pairs.setdefault(left, right) != right:
             raise AmpcError(f"--{flag} names {left!r} twice")
     return pairs

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 import onnx_ir as ir
@@ -7,12 +8,14 @@ import onnx_ir as ir
 from ampc.graph import marks
 from ampc.graph.edit import copy_model, keep_outputs
 from ampc.graph.query import reads, results
+from ampc.graph.shapes.seen import Sizes, remember_sizes
 from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.registry import register
 from ampc.precision.ranges import Ranges
 from ampc.support.errors import AmpcError
-from ampc.support.options.precision import Calibrate
+from ampc.support.options.precision import Calibrate, Tolerances
+from ampc.support.scripts import split_reference
 
 if TYPE_CHECKING:
     from ampc.runtime.calibration import Baseline
@@ -47,6 +50,8 @@ def run(context: Context, options: Calibrate) -> bool:
     context.put(facts.RANGES, ranges)
     if not is_step:
         context.put(facts.BASELINE, baseline)
+        sizes = Sizes.from_shapes(baseline.model, baseline.shapes, baseline.synthetic)
+        remember_sizes(context.model, sizes)
     if len(baseline) not in (0, baseline.batches_seen):
         context.note(f"errors were measured on the first {len(baseline)} batches")
     return False
@@ -74,6 +79,17 @@ def record(context: Context, options: Calibrate, with_outputs: bool) -> Baseline
 def baseline_of(context: Context) -> Baseline | None:
     """The outputs to compare with. A step has none: it no longer computes what its model did."""
     return None if context.holds(facts.IMPORTED) else context.find(facts.BASELINE)
+
+
+def judging_baseline(context: Context, options: Tolerances) -> Baseline | None:
+    """Likewise, with the user's idea of what is right."""
+    if (baseline := baseline_of(context)) is None:
+        return None
+    from ampc.runtime.criterion import Criterion
+
+    if isinstance(options.metric, str | os.PathLike):
+        context.protect(split_reference(os.fspath(options.metric))[0])
+    return baseline.judged_by(Criterion.of(baseline.model, context.settings.dtype, options))
 
 
 def _is_step(context: Context) -> bool:

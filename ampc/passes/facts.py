@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ampc.precision.ranges import Ranges
     from ampc.runtime.calibration import Baseline
     from ampc.runtime.compare import OutputError
+    from ampc.runtime.criterion import Criterion
     from ampc.step.step import Step
     from ampc.support.options.precision import Calibrate
     from ampc.training.draft import Draft
@@ -41,6 +42,7 @@ class Trial:
     errors: list[list[OutputError]]
     """Per batch."""
     runs: int
+    criterion: Criterion
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,12 @@
 from __future__ import annotations
 
 from ampc.passes import facts
-from ampc.passes.calibrate import baseline_of
+from ampc.passes.calibrate import judging_baseline
 from ampc.passes.context import Context
 from ampc.passes.registry import register
 from ampc.precision.plan_file import PlanFile
 from ampc.precision.search import Search
 from ampc.support.options.precision import MeetTolerance
-from ampc.support.settings import tolerance_for
 
 
 @register(
@@ -19,9 +18,9 @@ from ampc.support.settings import tolerance_for
 )
 def run(context: Context, options: MeetTolerance) -> bool:
     """Measure the plan's error, and return to fp32 the nodes to blame while it is too large."""
-    limit = tolerance_for(context.settings.dtype, options.tolerance)
-    if (baseline := baseline_of(context)) is None:
+    if (baseline := judging_baseline(context, options)) is None:
         return False
+    limit = baseline.criterion.limit
     found, given = context.get(facts.CLASSIFICATION), context.get(facts.PLAN)
     search = Search(found, baseline, limit, context.settings.level, context.progress)
     plan, errors = search.settle(given)
@@ -29,5 +28,5 @@ def run(context: Context, options: MeetTolerance) -> bool:
         title = "the plan that 'meet-tolerance' repaired"
         context.put(facts.PLAN, plan)
         context.put(facts.PINNED_PLAN, PlanFile.of(plan, context.settings, title))
-    context.put(facts.PLAN_ERRORS, facts.Trial(errors, search.runs))
+    context.put(facts.PLAN_ERRORS, facts.Trial(errors, search.runs, baseline.criterion))
     return False

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from ampc.graph import ops
 from ampc.graph.edit import copy_model
+from ampc.graph.shapes.seen import sizes_seen
 from ampc.precision.blame import blame, suspects
 from ampc.precision.casting import apply_plan
 from ampc.precision.costs import work
@@ -153,4 +154,5 @@ class Search(Generic[Errors]):
 
 def _low_work(plan: Plan) -> float:
     heavy = plan.site_graph.with_op(*ops.HEAVY)
-    return sum(work(site.node) for site in heavy if plan.is_low(site))
+    sizes = sizes_seen(plan.site_graph.model)
+    return sum(work(site.node, sizes) for site in heavy if plan.is_low(site))

@@ -16,6 +16,7 @@ from ampc.api.decorate import finished_step
 from ampc.api.result import execute, files_of
 from ampc.data.dataset import Dataset
 from ampc.data.feeds import Feeds
+from ampc.passes.measurement import Measurement
 from ampc.regress.baseline import Counts, Snapshot
 from ampc.regress.suite import Entry, Training
 from ampc.report.summary import Report
@@ -58,7 +59,7 @@ def run_trial(entry: Entry, device: str) -> Trial:
         casts=report.casts,
         ops=report.ops,
         fp32_causes=_fp32_causes(report),
-        error=None if report.error is None else _rounded(report.error),
+        error=None if report.check is None else _rounded(_largest_error(report.check)),
         losses=[_rounded(outcome.loss) for outcome in outcomes] or None,
         skipped=sum(outcome.found_inf for outcome in outcomes) if outcomes else None,
     )
@@ -93,9 +94,7 @@ def _conversion_faults(entry: Entry, report: Report) -> Iterator[str]:
     elif report.check is None and any(call.name == "measure" for call in entry.pipeline.calls):
         yield "its error could not be measured; to accept that, set probe = false and no data"
     elif report.check is not None and not report.passed:
-        worst, limit = max(report.check.outputs, key=lambda o: o.error), report.check.tolerance
-        above = f"has an error of {worst.error:.2g}, above the tolerance of {limit:g}"
-        yield f"the output {worst.name!r} {worst.problem or above}"
+        yield report.check.failure
 
 
 def _training_faults(outcomes: list[Outcome]) -> Iterator[str]:
@@ -113,6 +112,12 @@ def _fp32_causes(report: Report) -> Counts:
     for (op, cause), count in sorted(kept.items()):
         causes.setdefault(op, {})[cause] = count
     return causes
+
+
+def _largest_error(check: Measurement) -> float:
+    """Not that of the worst output for its tolerance, which the least change may make another."""
+    held_out = check.validation.outputs if check.validation else []
+    return max((found.error for found in (*check.outputs, *held_out)), default=0.0)
 
 
 def _rounded(figure: float) -> float:

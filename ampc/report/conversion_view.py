@@ -21,7 +21,9 @@ from ampc.report.islands import fp32_islands
 from ampc.report.page import number, page, remarks, section, text, tile
 from ampc.report.summary import NodeRow, Report
 from ampc.report.terminal import printable
-from ampc.report.text import size_text
+from ampc.report.text import error_text, size_text, spread_text
+from ampc.runtime.compare import worst_first
+from ampc.support.errors import listing
 
 _ZOOM = "A point on the edge lies beyond the axis. Drag to zoom; click a point to find its node."
 _MOST_NAMED = 4
@@ -163,29 +165,38 @@ def _about_growth(growth: ErrorGrowth | str | None) -> str:
     )
 
 
-def _outputs(check: Measurement) -> str:
+def _outputs(check: Measurement, is_validation: bool = False) -> str:
     rows = ""
-    for found in sorted(check.outputs, key=lambda found: -found.error):
+    for found in worst_first(check.outputs):
         agreement = "" if found.top1_agreement is None else f"{found.top1_agreement:.1%}"
-        tone = "" if found.error <= check.tolerance else " bad"
         rows += (
             f'<tr><td class="name">{text(found.name)}</td>'
-            f'<td class="number{tone}">{text(found.problem or format(found.error, ".2g"))}</td>'
+            f'<td class="number{" bad" * (not found.passed)}">{text(error_text(found))}</td>'
+            f'<td class="number">{found.tolerance:g}</td>'
+            f'<td class="number">{spread_text(found)}</td>'
             f'<td class="number">{agreement}</td></tr>'
         )
-    head = '<th>output</th><th class="number">error</th><th class="number">top-1 agreement</th>'
+    figures = ("error", "tolerance", "over batches", "top-1 agreement")
+    head = "<th>output</th>" + "".join(f'<th class="number">{name}</th>' for name in figures)
+    about = f"The worst error on {_inputs(check.batches, check.synthetic)}, {check.method}."
+    if is_validation:
+        about += " Nothing was tuned to these."
+    elif check.doubt:
+        about += f" One batch is thin evidence: {check.doubt}."
+    if check.ignored:
+        about += f" Not compared: {listing(check.ignored)}."
     return section(
-        "outputs",
-        "Outputs",
-        f"The worst error on {_inputs(check.batches, check.synthetic)}, {check.method}.",
+        *(("validation", "Validation") if is_validation else ("outputs", "Outputs")),
+        about,
         f'<div class="scroll short"><table><thead><tr>{head}</tr></thead>'
         f"<tbody>{rows}</tbody></table></div>",
-    )
+    ) + (_outputs(check.validation, is_validation=True) if check.validation else "")
 
 
 def _tiles(report: Report, islands: int, is_step: bool) -> Iterator[str]:
     if (check := report.check) is not None:
-        verdict = f"{'within' if check.passed else 'above'} the tolerance of {check.tolerance:g}"
+        limit = check.worst.tolerance or check.tolerance
+        verdict = f"{'within' if check.passed else 'above'} the tolerance of {limit:g}"
         yield tile("Error", f"{check.error:.2g}", verdict, "good" if check.passed else "bad")
         inputs = "Synthetic inputs" if check.synthetic else "Your data"
         yield tile("Checked on", inputs, check.method, "warning" * check.synthetic)

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ampc.graph.io.save import stored_bytes
 from ampc.graph.ops import HEAVY
 from ampc.graph.query import element_type, is_float_cast, name_of, nodes, op_name
+from ampc.graph.shapes.seen import sizes_seen
 from ampc.graph.tensors import FLOAT, FLOATS, LOW_TYPES, dtype_name
 from ampc.passes import facts
 from ampc.passes.context import Context
@@ -65,7 +66,7 @@ class Report:
 
     @property
     def error(self) -> float | None:
-        """The worst output's relative error under true rounding. None if it is not known."""
+        """The error of the output that is worst for its tolerance. None if it is not known."""
         return self.check.error if self.check else None
 
     @property
@@ -88,7 +89,8 @@ class Report:
 
 def measurement_table(check: Measurement) -> dict[str, Any]:
     derived = {"error": check.error, "passed": check.passed, "emulated": check.device == "cpu"}
-    return asdict(check) | derived
+    validation = check.validation and measurement_table(check.validation)
+    return asdict(check) | derived | {"validation": validation, "doubt": check.doubt}
 
 
 def plan_of(context: Context) -> Plan | None:
@@ -110,8 +112,9 @@ def summarize(context: Context) -> Report:
     ops: dict[str, dict[str, int]] = {}
     for (op, precision), count in sorted(Counter((r.op, r.precision) for r in rows).items()):
         ops.setdefault(op, {})[precision] = count
+    sizes = sizes_seen(model)
     products = [
-        (work(node), row.precision in LOW_TYPES)
+        (work(node, sizes), row.precision in LOW_TYPES)
         for node, row in zip(members, rows, strict=True)
         if row.op in HEAVY
     ]

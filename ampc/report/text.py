@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ampc.passes.measurement import Measurement
 from ampc.report.terminal import say, show_table, show_warnings
+from ampc.runtime.compare import OutputError, worst_first
+from ampc.support.errors import listing
 
 if TYPE_CHECKING:
     from ampc.report.summary import NodeRow, Report
@@ -24,20 +27,57 @@ def size_text(count: float) -> str:
 
 
 def check_lines(check: Measurement) -> Iterator[str]:
-    verdict = "within" if check.passed else "ABOVE"
+    yield f"error     {_against_tolerance(replace(check, validation=None))}"
     inputs = "synthetic inputs" if check.synthetic else "your data"
-    batches = f"{check.batches} batch{'es' * (check.batches != 1)}"
-    yield f"error     {check.error:.2g}, {verdict} the tolerance of {check.tolerance:g}"
-    yield f"checked   on {inputs} ({batches}), {check.method}"
+    yield f"checked   on {inputs} ({_batches(check)}), {check.method}"
+    if (held_out := check.validation) is not None:
+        figure = f"{_against_tolerance(held_out)}, in {held_out.worst.name}"
+        yield f"validated {figure}, on {_batches(held_out)} that nothing was tuned to"
+    if check.doubt:
+        yield f"evidence  one batch is thin evidence: {check.doubt}; give more, or --validate"
+    if check.ignored:
+        yield f"ignored   {listing(check.ignored)}"
+
+
+def _against_tolerance(check: Measurement) -> str:
+    worst = check.worst
+    limit = worst.tolerance or check.tolerance
+    return f"{worst.error:.2g}, {'within' if check.passed else 'ABOVE'} the tolerance of {limit:g}"
+
+
+def _batches(check: Measurement) -> str:
+    return f"{check.batches} batch{'es' * (check.batches != 1)}"
+
+
+def error_text(found: OutputError) -> str:
+    if found.problem:
+        return found.problem
+    if found.scale == "mismatch":
+        return f"{found.error:.2g} of its values differ" if found.error else "equal"
+    return f"{found.error:.2g}" + " in logarithms, being near zero" * (found.scale == "probability")
+
+
+def spread_text(found: OutputError) -> str:
+    return "least {:.2g}, median {:.2g}".format(*found.spread) if found.spread else ""
+
+
+def _output_lines(check: Measurement) -> Iterator[str]:
+    outputs = worst_first(check.outputs)
+    for found in outputs[:_MOST_OUTPUTS]:
+        is_own = found.tolerance not in (0, check.tolerance)
+        extras = [f"tolerance {found.tolerance:g}" * is_own, spread_text(found)]
+        details = f" ({'; '.join(filter(None, extras))})" * any(extras)
+        if len(outputs) > 1 or found.problem or found.scale != "relative" or details:
+            yield f"            {found.name}: {error_text(found)}{details}"
+    if len(outputs) > _MOST_OUTPUTS:
+        yield f"            and {len(outputs) - _MOST_OUTPUTS} more, none of them worse"
 
 
 def summary_lines(report: Report) -> Iterator[str]:
     yield f"precision {report.dtype} at {report.level}, for {report.target}"
     if report.check is not None:
-        yield from check_lines(report.check)
-        outputs = sorted(report.check.outputs, key=lambda found: -found.error)
-        for found in outputs[:_MOST_OUTPUTS] if len(outputs) > 1 or outputs[0].problem else ():
-            yield f"            {found.name}: {found.problem or format(found.error, '.2g')}"
+        headline, *others = check_lines(report.check)
+        yield from (headline, *_output_lines(report.check), *others)
     elif report.outdated_by:
         yield f"error     unchecked: {report.outdated_by!r} changed the model after 'measure'"
     elif not report.is_step:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
-import math
 import pickle
 import tempfile
 import weakref
@@ -15,7 +15,9 @@ import onnx_ir as ir
 
 from ampc.data.synthetic.probe import synthetic_batches
 from ampc.graph.query import nodes
-from ampc.runtime.compare import OutputError, compare_outputs, worst_error
+from ampc.graph.shapes.seen import volume
+from ampc.runtime.compare import OutputError
+from ampc.runtime.criterion import Criterion
 from ampc.runtime.devices import Device
 from ampc.runtime.emulate import DITHER, emulated
 from ampc.runtime.runner import Feeds, Runner, runnable
@@ -37,6 +39,10 @@ class Baseline:
         self.synthetic = synthetic
         self.peaks: dict[str, float] = {}
         self.batches_seen = 0
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        """Those of the largest batch of data, or of the first probe."""
+        self.criterion = Criterion()
+        self._owner: Baseline | None = None
         self._time_limit = _time_limit(model) if synthetic else None
         self._offsets: list[int] = []
         self._spool = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
@@ -47,6 +53,8 @@ class Baseline:
 
     def add(self, feeds: Feeds, trace: Trace, keep: bool) -> None:
         self.batches_seen += 1
+        if not (self.synthetic and self.shapes):
+            self.shapes = max(self.shapes, trace.shapes, key=volume)
         for name, peak in trace.peaks.items():
             self.peaks[name] = max(peak, self.peaks.get(name, 0.0))
         end = self._spool.seek(0, 2)
@@ -59,13 +67,27 @@ class Baseline:
         found: tuple[Feeds, dict[str, Any]] = pickle.load(self._spool)  # written just above
         return found
 
+    def judged_by(self, criterion: Criterion) -> Baseline:
+        """The same batches and outputs, with another idea of what is right."""
+        if criterion.metric is not None and len(self):
+            feeds, expected = self.batch(0)
+            criterion.metric.require_an_error(expected, feeds, criterion.limit)
+        view = copy.copy(self)
+        view.criterion, view._owner = criterion, self  # the spool is closed with its owner
+        return view
+
+    def weights(self, index: int) -> dict[str, float]:
+        """What the L2 norm of each output's change counts for in ``worst``, on this batch."""
+        return self.criterion.weights(self.batch(index)[1])
+
     def errors(self, candidate: ir.Model) -> list[list[OutputError]]:
         """Per batch, how far ``candidate`` is from the original under true rounding."""
         runner = Runner(candidate, self.device)
-        return [self._compare(runner, index, {}) for index in range(len(self))]
+        return self.criterion.pooled([self._compare(runner, i, {}) for i in range(len(self))])
 
     def worst(self, errors: list[OutputError]) -> float:
-        return worst_error(errors)
+        """All outputs' errors as one number, to hold to the criterion's ``limit``."""
+        return self.criterion.worst(errors)
 
     def unlucky_error(self, candidate: ir.Model, indices: Iterable[int], enough: float) -> float:
         """The worst error over several draws of the rounding, or the first one above ``enough``.
@@ -79,8 +101,11 @@ class Baseline:
         else:
             model = runnable(candidate, self.device)
         runner, worst = Runner(model, self.device, prepared=True), 0.0
-        for draw, index in itertools.product(draws, indices):
-            worst = max(worst, worst_error(self._compare(runner, index, draw)))
+        pools = self.criterion.tolerances and self.criterion.pools(self.batch(0)[1])
+        groups = [list(range(len(self)))] if pools else [[index] for index in indices]
+        for draw, group in itertools.product(draws, groups):
+            batches = self.criterion.pooled([self._compare(runner, i, draw) for i in group])
+            worst = max(worst, *map(self.worst, batches))
             if worst > enough:
                 break
         return worst
@@ -88,9 +113,10 @@ class Baseline:
     def _compare(self, runner: Runner, index: int, extra: Feeds) -> list[OutputError]:
         feeds, expected = self.batch(index)
         try:
-            return compare_outputs(expected, runner.run({**feeds, **extra}, self._time_limit))
+            actual = runner.run({**feeds, **extra}, self._time_limit)
         except RunError as error:  # an overflow can become an impossible shape or index
-            return [OutputError(name, math.inf, str(error)) for name in expected]
+            return self.criterion.failure(expected, str(error))
+        return self.criterion.compare(expected, actual, feeds)
 
 
 class CannotRun(Exception):

@@ -15,6 +15,7 @@ from ampc.graph.builder import Builder, Tensor
 from ampc.graph.edit import set_attribute
 from ampc.graph.opset import obstacle, opset_of, raise_opset
 from ampc.graph.query import attribute, element_type, name_of, op_name, subgraphs, values
+from ampc.graph.shapes.seen import shape_outputs, witnesses
 from ampc.graph.tensors import FLOAT, LOW, Array
 from ampc.runtime.devices import Device
 from ampc.runtime.runner import Feeds, Runner, runnable
@@ -34,6 +35,8 @@ class Trace:
     non_finite: set[str]
     samples: dict[str, Array]
     """Evenly spaced elements of each tensor of the main graph, if asked for."""
+    shapes: dict[str, tuple[int, ...]]
+    """Of the tensors from which all dynamic sizes follow."""
 
 
 class Tracer:
@@ -59,6 +62,7 @@ class Tracer:
         self._outputs = [name_of(value) for value in copy.graph.outputs]
         self._samples: dict[str, str] = {}
         self._sampling = sampling and opset_of(copy) >= 11
+        self._shapes = shape_outputs(copy, witnesses(model) if only is None else ())
         vector, self._labels = self._instrument(copy, copy.graph, watched)
         self._vector = vector and vector.builder.output(vector).name
         self._runner = Runner(copy, device, prepared=True, as_written=True)
@@ -74,7 +78,9 @@ class Tracer:
             elif not flags_nan and entry != _NEVER_RAN:
                 peaks[name] = max(peaks.get(name, 0.0), abs(entry))
         samples = {name: results[output] for name, output in self._samples.items()}
-        return Trace({name: results[name] for name in self._outputs}, peaks, non_finite, samples)
+        shapes = {name: tuple(results[output].tolist()) for name, output in self._shapes.items()}
+        outputs = {name: results[name] for name in self._outputs}
+        return Trace(outputs, peaks, non_finite, samples, shapes)
 
     def _instrument(
         self, model: ir.Model, graph: ir.Graph, watched: Collection[str]

@@ -17,7 +17,9 @@ _REWRITING = (rewriting.Fuse, rewriting.SelectMasks, rewriting.Legalize)
 _PLANNING = (precision.Classify, precision.Place, precision.ApplyPlan, precision.MeetTolerance)
 _LOSS = (training.ImportTraining, training.ChooseParameters, training.AttachLoss)
 
-CONVERT = leaving_out(options_of(precision.Calibrate, *_REWRITING, *_PLANNING), *OP_LISTS)
+CONVERT = leaving_out(
+    options_of(precision.Calibrate, *_REWRITING, *_PLANNING, precision.Measure), *OP_LISTS
+)
 DECORATE = leaving_out(
     options_of(precision.Place, training.ScaleLoss, training.Update), "optimizer"
 )

@@ -1,13 +1,19 @@
 """The options of the passes that measure a model and plan its precisions."""
 # ruff: noqa: RUF009 (each call gives a dataclass field)
 
+import contextlib
+import functools
+import os
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from annotated_types import Ge, Gt
 
-from ampc.support.config import as_names
+from ampc.support.config import as_names, as_table
+from ampc.support.errors import AmpcError, require_number
+from ampc.support.files import existing_file
 from ampc.support.options.model import option
+from ampc.support.scripts import split_reference
 from ampc.support.settings import PLACEMENTS, choose, choose_device
 
 PANEL = "Precision"
@@ -66,13 +72,58 @@ class ApplyPlan:
     plan: Any = option(None, "Apply a saved plan; do not calibrate.", files="one")
 
 
+def _tolerances(value: Any, name: str) -> dict[str, float]:
+    found = {}
+    for glob, given in as_table(value, name).items():
+        if not isinstance(glob, str):
+            raise AmpcError(f"{name} must map outputs' names or globs to numbers, not {glob!r}")
+        with contextlib.suppress(ValueError):
+            given = float(given) if isinstance(given, str) else given  # as a flag gives it
+        require_number(f"{name}[{glob!r}]", given, lambda n: n >= 0, "a number of at least 0")
+        found[glob] = float(given)
+    return found
+
+
+def _metric(value: Any, name: str) -> Any:
+    if isinstance(value, str | os.PathLike):
+        file, function = split_reference(os.fspath(value))
+        if file and function.isidentifier():
+            existing_file(file, name)
+            return value
+        value = os.fspath(value)
+    if not callable(value):
+        raise AmpcError(f"{name} must be a function or FILE.py:NAME, not {value!r}")
+    return value
+
+
+_judging = functools.partial(option, panel="What counts as right")
+
+
 @dataclass(frozen=True)
-class Measure:
-    tolerance: Annotated[float, Gt(0)] | None = option(
+class Tolerances:
+    tolerance: Annotated[float, Gt(0)] | None = _judging(
         None, "Largest relative error: 1e-2 for fp16, 5e-2 for bf16.", must="a number above 0"
+    )
+    tolerances: dict[str, float] = _judging(
+        {}, "These outputs' own. For integers, the share that may differ.", read=_tolerances,
+        metavar="GLOB=NUMBER",
+    )  # fmt: skip
+    ignore_outputs: tuple[str, ...] = _judging(
+        (), "Do not compare these outputs.", read=as_names, metavar="GLOB"
+    )
+    metric: Any = _judging(
+        None, "Your own error: a function of (reference, outputs, feeds).", read=_metric,
+        files="one", metavar="FILE.py:NAME",
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Measure(Tolerances):
+    validate: Any = _judging(
+        None, "Inputs to check on as well, and never tune to.", files="several", metavar="FEEDS..."
     )
 
 
 @dataclass(frozen=True)
-class MeetTolerance(Measure):
+class MeetTolerance(Tolerances):
     """The search aims at what ``measure`` then judges."""
