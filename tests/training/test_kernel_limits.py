@@ -155,8 +155,7 @@ def test_sums_over_the_batch_are_not_atomic_in_16_bits(null_device, tmp_path, dt
     assert not [name for name in atomic if "<float, float" not in name]
     assert "cudnnReduceTensor" not in plan["kernels"]
     summed = [n.inputs[0] for n in step.model.graph if n.op_type == "ReduceSum"]
-    # Channels last, the convolution's bias is a sum over leading axes after all.
-    assert sum(x.dtype.name == "FLOAT" and len(x.shape) > 1 for x in summed) == channels_last
+    assert not [x for x in summed if x.dtype.name == "FLOAT" and len(x.shape) > 1]
 
 
 def one_step(folder, feeds):
