@@ -11,6 +11,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ampc.autodiff.expand import expand, infer_missing
+from ampc.autodiff.ranks import reveal_ranks
 from ampc.autodiff.shapes import assume_shape, reshape_like, unbroadcast
 from ampc.autodiff.table import NO_GRADIENT, RULES, Forward, as_list
 from ampc.graph import marks
@@ -136,15 +137,18 @@ def _expand_all(b: Builder, roots: list[ir.Value], sources: Sequence[ir.Value], 
         active = dependents(b.graph, sources)
         needed = ancestors(root for root in roots if root in active)
         replaced: dict[ir.Value, ir.Value] = {}
+        has_new_ranks = False
         for node in list(b.graph):
-            if replaced:
+            if node in needed and _is_active(node, active):
+                has_new_ranks |= reveal_ranks(b.model, node)
+            if replaced or has_new_ranks:
                 infer_missing(b.model, node)
             try:
                 if node in needed and _is_active(node, active):
                     replaced |= expand(b.model, node, warn)
             except AmpcError as error:
                 raise NoGradient(node, str(error)) from None
-        if not replaced:
+        if not (replaced or has_new_ranks):
             return
         roots[:] = [replaced.get(root, root) for root in roots]
 

@@ -4,6 +4,7 @@ from ampc.graph import marks
 from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.registry import register
+from ampc.rewrite.hazards import avoid_hazards
 from ampc.rewrite.journal import journal_of
 from ampc.rewrite.legalize import write_out_unsupported
 from ampc.rewrite.simplify.sweep import simplify
@@ -20,4 +21,6 @@ def run(context: Context, options: Simplify) -> bool:
     target, is_step = find_target(context.settings.target), marks.PARAMETERS in model.meta
     if is_step and write_out_unsupported(model, target, journal):
         simplify(model, journal)
+    if is_step:
+        avoid_hazards(model)
     return True

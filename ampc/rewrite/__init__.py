@@ -3,6 +3,6 @@
 Importing the package registers the built-in rewrites.
 """
 
-from ampc.rewrite import decompositions, fusions, simplify
+from ampc.rewrite import decompositions, fusions, hazards, simplify
 
-__all__ = ["decompositions", "fusions", "simplify"]
+__all__ = ["decompositions", "fusions", "hazards", "simplify"]

@@ -42,6 +42,8 @@ CPU = Stage("cpu", is_optional=False)
 """Other ways to compute a node, for running it on the CPU provider."""
 LIMITS = Stage("limits", is_optional=False)
 """Ways around what a target's kernels get wrong, or do slowly."""
+HAZARDS = Stage("hazards", is_optional=False)
+"""Ways around what ONNX Runtime's own optimizer gets wrong."""
 SIMPLIFY = Stage("simplify", keeps_names=False)
 CLEAN = Stage("clean", keeps_names=False)
 

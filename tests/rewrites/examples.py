@@ -14,6 +14,7 @@ from ampc.rewrite import rule
 from ampc.rewrite.driver import Driver
 from ampc.rewrite.fuse import fuse
 from ampc.rewrite.fusions.masks import select_masks
+from ampc.rewrite.hazards import avoid_hazards
 from ampc.rewrite.journal import Journal
 from ampc.rewrite.simplify.casts import remove_redundant_casts
 from ampc.rewrite.simplify.sweep import simplify
@@ -62,6 +63,8 @@ def apply_stage(model, stage, journal):
         select_masks(model, LOW_TYPES["float16"], journal)
     elif stage is rule.SIMPLIFY:
         simplify(model, journal)
+    elif stage is rule.HAZARDS:
+        avoid_hazards(model, journal)
     elif stage is rule.CLEAN:
         remove_redundant_casts(model, journal)
     else:
@@ -215,6 +218,19 @@ EXAMPLES = {
         ["p = MatMul(z, w) y = ReduceSum<keepdims=0>(p, a01)",
          "p = MatMul(z, w) y = ReduceSum(p, a0)"],
         ["p = MatMul(z, w) y = ReduceSum(p, last)", "y = ReduceSum(z, a0)"], as_backward),
+    "vector-as-column": Example(
+        ["y = MatMul(z, g)", "a = Transpose(w) y = MatMul(a, g)"],
+        ["y = MatMul(g, w)", "y = MatMul(g, g)"]),
+    "hide-batch-transpose": Example(
+        ["a = Transpose<perm=[1,0,2]>(z) y = MatMul(a, w)",
+         "a = Transpose<perm=[1,2,0]>(z) b = Mul(a, two) y = MatMul(w, b)"],
+        ["y = Transpose<perm=[1,0,2]>(z)", "a = Transpose<perm=[0,2,1]>(z) y = MatMul(w, a)"]),
+    "scalar-as-vector": Example(
+        ["a = ReduceMax<keepdims=0>(x) y = Tanh(a)",
+         'a = ReduceMax<keepdims=0>(x) y = Gelu<approximate="tanh">(a)'], ["y = Tanh(x)"]),
+    "read-dropout-mask": Example(
+        ["y = Dropout(x, zero, on)", "y, m = Dropout(x, zero, on)"],
+        ["y = Dropout(x, half)", "a, m = Dropout(x, zero, on) y = Where(m, a, x)"]),
     "split-tree": Example(
         ["a, b, d, e = Split<axis=1, num_outputs=4>(x) y = Concat<axis=1>(e, b, d, a)"],
         ["a, b = Split<axis=1, num_outputs=2>(x) y = Sub(a, b)"]),
