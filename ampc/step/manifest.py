@@ -30,6 +30,10 @@ BAD_STEPS = "bad_steps"
 STOP_UPDATE = "stop_update"
 """bool: while true, the scale and its counters stay as they are. Only with a dynamic scale."""
 
+CROSS_ENTROPY = "cross_entropy"
+CAUSAL_LM = "causal_lm"
+"""Cross-entropy of each position against the next position's label."""
+
 
 @dataclass(frozen=True)
 class Span:
@@ -88,15 +92,20 @@ class Objective:
     """A loss that ampc built or recognized, so that evaluation can compute it too."""
 
     kind: str
-    """``cross_entropy``, ``mse``, ``l1`` or ``bce_with_logits``."""
+    """``cross_entropy``, ``causal_lm``, ``mse``, ``l1`` or ``bce_with_logits``."""
     prediction: str
     """A tensor of the step, perhaps in 16 bits, and a value of the forward model."""
     labels: str
-    """A data input."""
+    """A data input or, in a graph's own loss, a tensor that is computed from those."""
     ignore_index: int | None = None
     label_smoothing: float = 0.0
     classes: int | None = None
     """For cross-entropy over a known number of classes: labels lie below this."""
+    class_axis: int = -1
+
+    @property
+    def has_classes(self) -> bool:
+        return self.kind in (CROSS_ENTROPY, CAUSAL_LM)
 
 
 @dataclass(frozen=True)
@@ -144,6 +153,10 @@ class Manifest:
     """A scalar fp32 tensor, such as the count of labels not ignored, by which the loss was
     divided. It is the batch's weight in an average. If None, the batch size is."""
     objective: Objective | None = None
+    terms: tuple[Objective, ...] = ()
+    """The cross-entropies within a loss that is more than one, whose labels can be checked."""
+    unsplittable: str | None = None
+    """Why micro-batches or ranks do not give the loss of the joined batch, if they do not."""
     model_id: str = ""
     """Of the forward graph, its frozen weights, and the names and shapes of what is trained."""
     source: str | None = None

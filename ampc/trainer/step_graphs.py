@@ -27,12 +27,13 @@ from ampc.graph.query import (
     values_by_name,
 )
 from ampc.graph.shapes.dims import static_dims
-from ampc.graph.tensors import FLOAT, INT64
+from ampc.graph.tensors import FLOAT
 from ampc.rewrite.legalize import write_out_unsupported
 from ampc.rewrite.pieces import limit_pieces
 from ampc.runtime.devices import Device
 from ampc.step.manifest import STEP_COUNT, Manifest
 from ampc.step.step import Step
+from ampc.training.losses import targets
 
 HITS = "ampc/hits"
 """An output of ``evaluation`` for cross-entropy: right predictions, and labels that count."""
@@ -90,7 +91,7 @@ def evaluation(step: Step) -> ir.Model:
     manifest, objective = step.manifest, step.manifest.objective
     model = step.cut(map(name_of, step.model.graph.outputs))
     wanted = [name for name in (manifest.loss, manifest.denominator) if name]
-    if objective is not None and objective.kind == "cross_entropy":
+    if objective is not None and objective.has_classes:
         wanted.append(_hit_counts(model, manifest))
     for name, stand_in in manifest.at_inference.items():
         _substitute(model, name, stand_in)
@@ -117,10 +118,10 @@ def _hit_counts(model: ir.Model, manifest: Manifest) -> str:
     assert objective is not None
     named = values_by_name(model.graph)
     scores, labels = b.wrap(named[objective.prediction]), b.wrap(named[objective.labels])
-    guessed = b.ArgMax(scores.cast(FLOAT), axis=-1, keepdims=0)
+    guessed = b.ArgMax(scores.cast(FLOAT), axis=objective.class_axis, keepdims=0)
     if labels.dtype.is_floating_point():  # a probability for each class
         labels = b.ArgMax(labels.cast(FLOAT), axis=-1, keepdims=0)
-    labels = b.Reshape(labels.cast(INT64), b.Shape(guessed))
+    labels = b.Reshape(targets(b, objective, labels), b.Shape(guessed))
     ignored = objective.ignore_index
     counted = b.Equal(labels, labels) if ignored is None else ~b.Equal(labels, ignored)
     masks = (b.Equal(guessed, labels) & counted, counted)

@@ -9,10 +9,10 @@ import onnx_ir as ir
 from ampc.graph import marks
 from ampc.graph.builder import Builder
 from ampc.graph.edit import hand_over_name, prune
-from ampc.graph.query import name_of, produced_by, values_by_name
+from ampc.graph.query import ancestors, name_of, op_name, operands, values_by_name
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import FLOAT, detached
-from ampc.step.manifest import Objective
+from ampc.step.manifest import CAUSAL_LM, CROSS_ENTROPY, Objective
 from ampc.support.errors import AmpcError
 from ampc.support.options.training import AttachLoss
 from ampc.training import batch_norm, losses
@@ -20,6 +20,8 @@ from ampc.training.draft import Draft
 from ampc.training.importers import roles
 from ampc.training.importers.adopt import adopt_backward, own_output
 from ampc.training.importing import Imported
+from ampc.training.loss_model import append_loss_model
+from ampc.training.weighing import Weighing
 
 
 def attach_loss(
@@ -32,17 +34,20 @@ def attach_loss(
     """Write out the loss and the norms, and leave as outputs all that ``draft`` names."""
     graph, b = model.graph, Builder(model, prefix="training")
     objective = _objective(imported, options)
+    if imported.loss_model is not None:
+        draft.loss = append_loss_model(model, imported.loss_model).name
     gradients, state, named = imported.gradients, imported.state, imported.values_in(model)
     changing = {name: graph.initializers[name] for name in draft.changing}
     # Rewrites replace values, and keep only the names of outputs.
-    others = [] if objective else [name_of(v) for v in graph.outputs if v.producer()]
+    is_added = objective is not None or imported.loss_model is not None
+    others = [] if is_added else [name_of(v) for v in graph.outputs if v.producer()]
     roots = dict.fromkeys([draft.loss, *gradients.values(), *state.values()])
     graph.outputs[:] = [named[name] for name in dict.fromkeys([*others, *roots])]
     graph.inputs.extend(changing.values())
     prune(graph)
 
+    _write_loss(model, draft, objective, options, bool(gradients), warn)
     pending = batch_norm.decompose_norms(model)
-    _write_loss(model, draft, objective, bool(gradients), warn)
     named = values_by_name(graph)
     draft.kept_outputs = tuple(name for name in others if name not in roots)
     for name, output in state.items():
@@ -55,13 +60,20 @@ def attach_loss(
     if gradients:
         adopt_backward(b, draft, {name: named[g] for name, g in gradients.items()}, warn)
     named = values_by_name(graph)
-    prediction = [draft.objective.prediction] if draft.objective else []
+    judged = [*filter(None, [draft.objective]), *draft.terms]
+    prediction = [term.prediction for term in judged]
     denominator = [draft.denominator] if draft.denominator else []
+    # The Trainer reads these, though the loss may not, or not once it is simplified.
+    labels = [term.labels for term in judged if not named[term.labels].is_graph_input()]
+    upstream = ancestors([named[draft.loss]])
+    apart = [name for name in denominator if named[name].producer() not in upstream]
+    draft.kept_outputs = tuple(dict.fromkeys([*draft.kept_outputs, *labels, *apart]))
     outputs = (
         *(name for name in others if name in (draft.loss, *draft.kept_outputs)),
         *(draft.loss, *draft.gradients.values(), *draft.state.values()),
         *prediction,
         *denominator,
+        *labels,
     )
     graph.outputs[:] = [named[name] for name in dict.fromkeys(outputs)]
     is_fed = {*draft.parameters, *draft.state}
@@ -75,11 +87,15 @@ def attach_loss(
 def _objective(imported: Imported, options: AttachLoss) -> Objective | None:
     """The loss to build, if the model does not compute its own."""
     kind, prediction = imported.loss_kind, imported.root
-    if kind == losses.CROSS_ENTROPY:
+    if kind in (CROSS_ENTROPY, CAUSAL_LM):
         ignored = losses.IGNORE_INDEX if options.ignore_index is None else options.ignore_index
-        return Objective(kind, prediction, losses.LABELS, ignored, options.label_smoothing)
+        smoothing, axis = options.label_smoothing, options.class_axis
+        return Objective(kind, prediction, losses.LABELS, ignored, smoothing, class_axis=axis)
+    needs = "need the loss cross_entropy:OUTPUT or causal_lm:OUTPUT"
     if options.ignore_index is not None or options.label_smoothing:
-        raise AmpcError("ignore_index and label_smoothing need the loss cross_entropy:OUTPUT")
+        raise AmpcError(f"ignore_index and label_smoothing {needs}")
+    if options.class_axis != -1 or options.class_weights:
+        raise AmpcError(f"class_axis and class_weights {needs}")
     return None if kind is None else Objective(kind, prediction, losses.LABELS)
 
 
@@ -87,25 +103,49 @@ def _write_loss(
     model: ir.Model,
     draft: Draft,
     objective: Objective | None,
+    options: AttachLoss,
     has_gradients: bool,
     warn: Callable[[str], None],
 ) -> None:
     """``draft.loss`` names the prediction so far, if the loss is a built-in one."""
     b = Builder(model, prefix="loss", notes=losses.NOTES)
     named = values_by_name(model.graph)
-    value, count = named[draft.loss], None
+    value = named[draft.loss]
+    weighing = Weighing(b, [named[name] for name in draft.parameters])
+    draft.unsplittable = weighing.mixing(value)
+    for logits in _taken_for_logits(model.graph, value, objective):
+        if source := losses.probabilities_behind(logits):
+            warn(
+                f"{logits.name!r} holds probabilities, and the loss expects logits; "
+                f"give it {operands(source)[0].name!r}, the input of the {source.op_type}"
+            )
     if objective is not None:
-        if produced_by(value, "Softmax", "Sigmoid") and objective.kind not in ("mse", "l1"):
-            warn(f"{value.name!r} holds probabilities, and the loss expects logits")
-        loss, count, draft.objective = losses.attach_loss(model, objective, value)
+        weights = options.class_weights
+        loss, count, draft.objective = losses.attach_loss(model, objective, value, weights)
+        count = count or weighing.elements(value)
         draft.loss = b.output(loss, "loss").name
     elif not has_gradients and (known := losses.recognize_loss(value)):
         count, draft.objective = losses.rebuild_loss(model, value, known), known
     else:
         roles.mark_loss(value)
-        divisor = roles.find_denominator(value, (named[name] for name in draft.parameters))
-        count = None if divisor is None else b.wrap(divisor)
+        count, reason = weighing.own_loss(value)
+        draft.unsplittable = reason or draft.unsplittable
+        terms, last = losses.class_losses(model.graph, value), value.producer()
+        while last is not None and op_name(last) == "Identity":
+            last = operands(last)[0].producer()
+        draft.objective = terms.pop(last, None) if last else None
+        draft.terms = tuple(terms.values())
         if dims_of(value) != () or value.dtype != FLOAT:
             scalar = b.Reshape(b.wrap(value).cast(FLOAT), []).value
             hand_over_name(model, value, scalar, "/given")
     draft.denominator = None if count is None else count.name
+
+
+def _taken_for_logits(
+    graph: ir.Graph, root: ir.Value, objective: Objective | None
+) -> list[ir.Value]:
+    if objective is not None:
+        return [] if objective.kind in ("mse", "l1") else [root]
+    upstream = ancestors([root])
+    readers = [n for n in graph if op_name(n) in ("SoftmaxCrossEntropyLoss", "LogSoftmax")]
+    return [operands(node)[0] for node in readers if node in upstream]

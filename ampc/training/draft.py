@@ -31,7 +31,13 @@ class Draft:
     """If the model updates its parameters itself: by parameter, what that update reads as the
     gradient. It is a stand-in input at first, and the unscaled gradient after ``scale-loss``."""
     objective: Objective | None = None
+    terms: tuple[Objective, ...] = ()
     denominator: str | None = None
+    unsplittable: str | None = None
+    stopped: tuple[str, ...] = ()
+    """The Identity nodes at which the gradient stops, until there is a backward pass."""
+    loss_graph: ir.Model | None = None
+    """The fp32 nodes that lead from the values of ``forward`` to the loss and its count."""
     kept_outputs: tuple[str, ...] = ()
     """The model's other outputs, which the step returns too."""
     frozen: tuple[str, ...] = ()

@@ -21,6 +21,7 @@ from ampc.support.options.training import DEFAULT_LOSS, ImportTraining
 from ampc.support.settings import choose
 from ampc.training import parameters
 from ampc.training.importers import ort_import, roles, tied_weights
+from ampc.training.loss_model import outputs_read, read_loss_model
 from ampc.training.losses import KINDS
 from ampc.training.weights import Weights, apply_weights, read_weights, store
 
@@ -41,11 +42,14 @@ class Imported:
     """The weights that were inputs too."""
     has_weights_file: bool
     source: str | None
+    roots: tuple[str, ...]
+    """Where the gradient enters the model: ``root``, or all the outputs that a loss model reads."""
+    loss_model: ir.Model | None
 
     def values_in(self, model: ir.Model) -> dict[str, ir.Value]:
         """The model's values by name, among which are all that this names."""
         named = values_by_name(model.graph)
-        wanted = (self.root, *self.gradients.values(), *self.state.values())
+        wanted = (*self.roots, *self.gradients.values(), *self.state.values())
         if gone := [name for name in wanted if name not in named]:
             raise AmpcError(f"a pass after 'import-training' removed {listing(gone)}")
         return named
@@ -66,13 +70,24 @@ def import_model(
     _drop_stored_inputs(model)
     named = values_by_name(model.graph)
     loss = artifacts.loss if artifacts and options.loss == DEFAULT_LOSS else options.loss
-    root, kind = _resolve_loss(loss, named)
+    loss_model = None
+    if not isinstance(loss, str) or (loss not in named and loss.lower().endswith(".onnx")):
+        loss_model = read_loss_model(loss)
+        model.meta[SOURCES] = (*model.meta.get(SOURCES, ()), *loss_model.meta.get(SOURCES, ()))
+        move_to_opset(loss_model, opset)
+        roots = outputs_read(loss_model, model)
+        root, kind = named[roots[0]], None
+    else:
+        root, kind = _resolve_loss(loss, named)
+        roots = (name_of(root),)
     gradients: dict[str, ir.Value] = {}
-    if kind is None:
+    if kind is None and loss_model is None:
         _check_loss(root)
         gradients = roles.find_gradients(named, root, options.grad)
     elif options.grad:
-        raise AmpcError(f"the model's own gradients cannot be those of the added loss {kind}")
+        raise AmpcError(
+            f"the model's own gradients cannot be those of the added loss {kind or 'model'}"
+        )
     if not gradients and not options.state:
         tied_weights.separate_fresh_copies(model)
     if options.weights is not None:
@@ -87,6 +102,8 @@ def import_model(
         overridable=overridable,
         has_weights_file=options.weights is not None,
         source=source,
+        roots=roots,
+        loss_model=loss_model,
     )
 
 

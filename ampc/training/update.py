@@ -219,6 +219,8 @@ class Update:
             exchange=Exchange(tuple(scaled), tuple(statistics)),
             denominator=draft.denominator,
             objective=draft.objective,
+            terms=draft.terms,
+            unsplittable=draft.unsplittable,
             **more,  # type: ignore[arg-type]
         )
 

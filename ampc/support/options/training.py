@@ -2,6 +2,8 @@
 # ruff: noqa: RUF009 (each call gives a dataclass field)
 
 import functools
+import math
+import os
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -35,12 +37,34 @@ def _int32(value: Any, name: str, least: int = 1) -> int:
     return int(value)
 
 
+def _loss(value: Any, name: str) -> Any:
+    if isinstance(value, str | os.PathLike) or hasattr(value, "graph") or hasattr(value, "nodes"):
+        return value
+    raise AmpcError(f"{name} must be a tensor's name or KIND:OUTPUT, or a model, not {value!r}")
+
+
+def _class_weights(value: Any, name: str) -> tuple[float, ...]:
+    """Numbers, or text in which commas separate them."""
+    items = value.tolist() if hasattr(value, "tolist") else value
+    try:
+        if isinstance(items, dict | set):
+            raise TypeError
+        texts = [items] if isinstance(items, str) else map(str, items)
+        weights = tuple(float(word) for text in texts for word in text.split(","))
+    except (TypeError, ValueError):
+        raise AmpcError(f"{name} must be a list with a number for each class") from None
+    if weights and not (all(0 <= x <= _LARGEST for x in weights) and math.fsum(weights) > 0):
+        raise AmpcError(f"{name} must be finite and at least 0, and not all 0")
+    return weights
+
+
 @dataclass(frozen=True)
 class ImportTraining:
-    loss: str = _model(
+    loss: str | Any = _model(
         DEFAULT_LOSS,
-        "A tensor, or cross_entropy:, mse:, l1: or bce_with_logits: and an output.",
-        must="a tensor's name or KIND:OUTPUT",
+        "A tensor; cross_entropy:, causal_lm:, mse:, l1: or bce_with_logits: and an output; "
+        "or a second model's .onnx file.",
+        read=_loss,
         metavar="LOSS",
     )
     weights: Any = _model(
@@ -75,6 +99,13 @@ class AttachLoss:
     )
     label_smoothing: Annotated[float, Interval(ge=0, le=1)] = _model(
         0.0, "For cross-entropy.", must="from 0 to 1", metavar="X"
+    )
+    class_axis: int = _model(-1, "The axis that holds the classes.", metavar="N")
+    class_weights: tuple[float, ...] = _model(
+        (), "A weight for each class.", read=_class_weights, metavar="X,X,..."
+    )
+    stop_gradient: tuple[str, ...] = _model(
+        (), "Tensors or nodes that pass no gradient back.", read=as_names, metavar="GLOB"
     )
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 import onnx_ir as ir
 
 from ampc.graph import marks, ops
-from ampc.graph.query import ancestors, nodes, op_name, operands, produced_by, reads, subgraphs
+from ampc.graph.query import ancestors, nodes, op_name, reads, subgraphs
 from ampc.graph.shapes.dims import dims_of, static_dims
-from ampc.graph.tensors import FLOAT, FLOATS
+from ampc.graph.tensors import FLOATS
 from ampc.support.errors import AmpcError, did_you_mean
 from ampc.training.losses import NOTES
 
@@ -54,19 +54,6 @@ def mark_loss(loss: ir.Value) -> None:
 def is_one_number(value: ir.Value) -> bool:
     dims = dims_of(value)
     return dims is not None and all(dim == 1 for dim in dims)
-
-
-def find_denominator(loss: ir.Value, parameters: Iterable[ir.Value]) -> ir.Value | None:
-    """What the loss is divided by, if that is computed from the batch alone."""
-    node = produced_by(loss, "Div")
-    if node is None or node.graph is None:
-        return None
-    divisor = operands(node)[1]
-    source = divisor.producer()
-    if source is None or divisor.const_value is not None or divisor.dtype != FLOAT:
-        return None
-    is_usable = dims_of(divisor) == () and source not in descendants(node.graph, parameters)
-    return divisor if is_usable else None
 
 
 def find_gradients(
