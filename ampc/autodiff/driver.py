@@ -103,7 +103,8 @@ def dependents(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
 
 
 def _is_active(node: ir.Node, active: set[ir.Value]) -> bool:
-    return op_name(node) not in NO_GRADIENT and not active.isdisjoint(reads(node))
+    is_open = op_name(node) not in NO_GRADIENT and marks.STOPS_GRADIENT not in node.meta.data
+    return is_open and not active.isdisjoint(reads(node))
 
 
 def backpropagate(

@@ -22,6 +22,9 @@ SUMS_GRADIENTS = "ampc.sums_gradients"
 AT_INFERENCE = "ampc.at_inference"
 """What stands for the node's result when not training: an operand's index, or an input's name."""
 
+STOPS_GRADIENT = "ampc.stops_gradient"
+"""True on an Identity that passes no gradient back. No rewrite takes it or looks through it."""
+
 FILLS_MASK = "ampc.fills_mask"
 """A ``MaskFill``, on a Where that masks scores. If the result is lowered, the cast pass sets the
 fill to the 16-bit type's lowest number."""

@@ -173,6 +173,8 @@ def objection(m: Match) -> str | None:
     for node in m._found.nodes or (m.root,):
         if marks.AT_INFERENCE in node.meta.data:
             return f"the {describe(node)} computes something else outside training"
+        if marks.STOPS_GRADIENT in node.meta.data:
+            return f"the {describe(node)} stops the gradient"
     if len(m._found.nodes) > 1 and (why := _entanglement(m)):
         return why
     return m.rewrite.check(m) if m.rewrite.check else None

@@ -12,7 +12,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from ampc.graph import ops
+from ampc.graph import marks, ops
 from ampc.graph.query import attribute, op_name, operands
 from ampc.graph.schemas import onnx_schema
 from ampc.graph.shapes.dims import dims_of
@@ -62,6 +62,8 @@ def kind_of(value: ir.Value | None) -> str:
 
 def changes_nothing(node: ir.Node) -> bool:
     if node.op_type not in ("Cast", "Identity") or node.domain:
+        return False
+    if marks.STOPS_GRADIENT in node.meta.data:
         return False
     kind = operands(node)[0].type
     return kind is not None and kind == node.outputs[0].type

@@ -21,6 +21,7 @@ from ampc.training.importers import roles
 from ampc.training.importers.adopt import adopt_backward, own_output
 from ampc.training.importing import Imported
 from ampc.training.loss_model import append_loss_model
+from ampc.training.stopping import stop_gradients
 from ampc.training.weighing import Weighing
 
 
@@ -36,6 +37,10 @@ def attach_loss(
     objective = _objective(imported, options)
     if imported.loss_model is not None:
         draft.loss = append_loss_model(model, imported.loss_model).name
+    if options.stop_gradient:
+        if imported.gradients:
+            raise AmpcError("stop_gradient cannot change the model's own backward pass")
+        stop_gradients(model, draft, options.stop_gradient)
     gradients, state, named = imported.gradients, imported.state, imported.values_in(model)
     changing = {name: graph.initializers[name] for name in draft.changing}
     # Rewrites replace values, and keep only the names of outputs.

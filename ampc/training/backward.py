@@ -17,12 +17,16 @@ from ampc.support.errors import AmpcError, listing
 from ampc.training.draft import Draft
 from ampc.training.scaled_backward import keep_sums_exact, protect_seed, scale_gradients
 from ampc.training.sizes import settle_sizes
+from ampc.training.stopping import stops_in
 
 
 def add_backward(model: ir.Model, draft: Draft, scaled: bool, warn: Callable[[str], None]) -> None:
+    stops = stops_in(model.graph, draft)
     settle_sizes(model, draft.loss, list(draft.parameters))
     seed = _add_scale(model, draft) if scaled else None
     found = differentiate(model, draft.loss, list(draft.parameters), seed=seed, warn=warn)
+    for node in stops:
+        del node.meta[marks.STOPS_GRADIENT]
     if not found:
         raise AmpcError(f"no gradient reaches {listing(draft.parameters)} from the loss")
     if unreached := [name for name in draft.parameters if name not in found]:
