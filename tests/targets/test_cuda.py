@@ -53,6 +53,7 @@ def test_a_sum_over_leading_axes_is_added_up_in_16_bits():
         ("N, 4096, 32", [1], "accumulation"),  # N may be 1
         ("1, 4096, 32", [1], "accumulation"),
         ("2, 4096, 32", [1], None),
+        ("2, N, 32", [1], None),
         ("64, 32", [0], None),
         ("N, M, 768", [2], None),
     ],

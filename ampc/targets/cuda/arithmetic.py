@@ -97,7 +97,8 @@ def _may_add_atomically(node: ir.Node) -> bool:
     if transpose and (before := dims_of(transpose.inputs[0])):  # the provider may move it later
         order = attribute(transpose, "perm", range(len(dims))[::-1])
         orders.append((before, sorted(order[axis] for axis in axes)))
-    return any(terms(node) >= 2 * _rows_of_a_block(*order) for order in orders)
+    rows = min(_rows_of_a_block(*order) for order in orders)
+    return rows < math.inf and terms(node) >= 2 * rows
 
 
 def _rows_of_a_block(dims: Dims, axes: list[int]) -> float:
