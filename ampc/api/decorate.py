@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from ampc.api.convert import checked_lists, require_probe
 from ampc.api.result import Result, execute
+from ampc.data.remembered import Remembered
 from ampc.graph.io.load import ModelSource, load_model
 from ampc.graph.io.save import save_model, to_proto
 from ampc.passes import facts
@@ -37,9 +38,9 @@ from ampc.training.weights import Weights
 
 _TO_GRADIENTS: tuple[str, ...] = (
     "normalize", "loss", "fuse", "select-masks", "legalize", "backward", "simplify", "scale-loss",
-    "calibrate", "classify", "place", "cast",
+    "calibrate", "classify", "place", "check-gradients", "cast",
 )  # fmt: skip
-_FOR_LOWERING = ("fuse", "select-masks", "calibrate")
+_FOR_LOWERING = ("fuse", "select-masks", "calibrate", "check-gradients")
 
 
 def decorate(
@@ -161,6 +162,7 @@ class Amp:
         data: Any = None,
         probe: bool = True,
         headroom: float | None = None,
+        tolerance: float | None = None,
         **options: Any,
     ) -> Pipeline:
         """The passes that ``minimize`` runs. Any other option of those passes is a keyword too."""
@@ -173,11 +175,15 @@ class Amp:
         given: dict[str, Any] = {"loss": DEFAULT_LOSS, **chosen(options, MINIMIZE)}
         given |= self.op_lists.as_options()
         require_probe(given)
+        if isinstance(given.get("data"), Iterator):
+            given["data"] = Remembered(given["data"])
         scaling = asdict(self.scaler)
         scaling["use_dynamic_loss_scaling"] = scaling.pop("dynamic")
         scaling["init_loss_scaling"] = scaling.pop("initial")
         given |= scaling | {"scaled": self.scaler.scales, "master_grad": self.master_grad}
         given["placement"] = self.placement
+        if "tolerance" in given and not given.get("probe", True):
+            raise AmpcError("--no-probe never runs the model, so it cannot check a --tolerance")
         names = _TO_GRADIENTS
         if self.settings.level == "O0":
             names = tuple(name for name in names if name not in _FOR_LOWERING)

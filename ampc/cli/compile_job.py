@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import typer
+
 from ampc.api.decorate import decorate, finished_step
 from ampc.api.result import execute, sources_of
 from ampc.cli.common import print_json, status_line
@@ -46,12 +48,15 @@ def run(flags: Mapping[str, Any]) -> None:
             result.save_report(path)
     if flags["as_json"]:
         print_json({"output": str(output), **_summary(step, output), **step.report.to_dict()})
-        return
-    _show_parameters(step)
-    for line in _lines(step):
-        say(line)
-    show_report(step.report)
-    say(f"wrote     {', '.join(map(str, written))}")
+    else:
+        _show_parameters(step)
+        for line in _lines(step):
+            say(line)
+        show_report(step.report)
+        say(f"wrote     {', '.join(map(str, written))}")
+    if not step.report.passed:
+        say("error: the gradient is not within the tolerance", stderr=True)
+        raise typer.Exit(1)
 
 
 def _summary(step: Step, output: Path) -> dict[str, Any]:

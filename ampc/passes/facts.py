@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
+    from ampc.passes.gradient_check import GradientCheck
     from ampc.passes.measurement import Measurement
     from ampc.precision.plan import Classification, Plan
     from ampc.precision.plan_file import PlanFile
@@ -77,5 +78,7 @@ LOSS: Fact[Draft] = Fact("loss", "loss", lasting=True)
 GRADIENTS: Fact[Draft] = Fact("gradients", "backward", lasting=True)
 """The last three are one draft, at the stages that it goes through."""
 SCALER: Fact[Scaler] = Fact("loss scale", "scale-loss", lasting=True)
+GRADIENT_CHECK: Fact[GradientCheck] = Fact("gradient's error", lasting=True, sources=(PLAN,))
+"""Of the plan, and so of the step that is made from it."""
 UPDATE: Fact[Step] = Fact("update", "update", lasting=True)
 STEP: Fact[Step] = Fact("finished step", "finish-step")

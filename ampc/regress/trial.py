@@ -93,6 +93,8 @@ def _conversion_faults(entry: Entry, report: Report) -> Iterator[str]:
         yield f"its error is not known: {report.outdated_by!r} changed the model after 'measure'"
     elif report.check is None and any(call.name == "measure" for call in entry.pipeline.calls):
         yield "its error could not be measured; to accept that, set probe = false and no data"
+    elif report.gradient is not None and not report.passed:
+        yield f"its gradient is not within the tolerance of {report.gradient.tolerance:g}"
     elif report.check is not None and not report.passed:
         yield report.check.failure
 

@@ -194,6 +194,9 @@ def _outputs(check: Measurement, is_validation: bool = False) -> str:
 
 
 def _tiles(report: Report, islands: int, is_step: bool) -> Iterator[str]:
+    if (gradient := report.gradient) is not None and gradient.error is not None:
+        about = f"against O0 on {gradient.inputs}, {gradient.method}"
+        yield tile("Gradient error", f"{gradient.error:.2g}", about, "bad" * (not gradient.passed))
     if (check := report.check) is not None:
         limit = check.worst.tolerance or check.tolerance
         verdict = f"{'within' if check.passed else 'above'} the tolerance of {limit:g}"

@@ -15,6 +15,7 @@ from ampc.graph.shapes.seen import sizes_seen
 from ampc.graph.tensors import FLOAT, FLOATS, LOW_TYPES, dtype_name
 from ampc.passes import facts
 from ampc.passes.context import Context
+from ampc.passes.gradient_check import GradientCheck
 from ampc.passes.measurement import Measurement
 from ampc.precision.costs import work
 from ampc.precision.plan import Decision, Plan
@@ -63,6 +64,8 @@ class Report:
     is_step: bool = False
     outdated_by: str | None = None
     """The pass that changed the model after its error was measured. ``check`` is then None."""
+    gradient: GradientCheck | None = None
+    """A step's gradient against O0's. None at O0, and if the model was not to be run."""
 
     @property
     def error(self) -> float | None:
@@ -71,12 +74,13 @@ class Report:
 
     @property
     def passed(self) -> bool:
-        """False only if the error was measured and exceeds the tolerance."""
-        return self.check is None or self.check.passed
+        """False only if a measured error exceeds its tolerance, or a step's was not met."""
+        return all(check.passed for check in (self.check, self.gradient) if check)
 
     def to_dict(self, with_nodes: bool = False) -> dict[str, Any]:
         table = {name: item for name, item in vars(self).items() if name != "nodes"}
         table["check"] = self.check and measurement_table(self.check)
+        table["gradient"] = self.gradient and asdict(self.gradient)
         table["timings"] = [{"pass": name, "seconds": seconds} for name, seconds in self.timings]
         table |= {"error": self.error, "passed": self.passed}
         return table | ({"nodes": [row._asdict() for row in self.nodes]} if with_nodes else {})
@@ -139,6 +143,7 @@ def summarize(context: Context) -> Report:
         timings=list(context.timings),
         nodes=rows,
         is_step=context.holds(facts.UPDATE),
+        gradient=context.find(facts.GRADIENT_CHECK),
         outdated_by=context.expired.get(facts.MEASUREMENT),
     )
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from ampc.passes.gradient_check import GradientCheck
 from ampc.passes.measurement import Measurement
 from ampc.report.terminal import say, show_table, show_warnings
 from ampc.runtime.compare import OutputError, worst_first
@@ -45,7 +46,7 @@ def _against_tolerance(check: Measurement) -> str:
     return f"{worst.error:.2g}, {'within' if check.passed else 'ABOVE'} the tolerance of {limit:g}"
 
 
-def _batches(check: Measurement) -> str:
+def _batches(check: Measurement | GradientCheck) -> str:
     return f"{check.batches} batch{'es' * (check.batches != 1)}"
 
 
@@ -73,6 +74,18 @@ def _output_lines(check: Measurement) -> Iterator[str]:
         yield f"            and {len(outputs) - _MOST_OUTPUTS} more, none of them worse"
 
 
+def _gradient_lines(check: GradientCheck) -> Iterator[str]:
+    if check.error is None:
+        yield f"gradient  unchecked: {check.method}"
+        return
+    figure = f"{'about ' * check.estimated}{check.error:.2g} against O0"
+    if check.tolerance is not None:
+        figure += f", {'within' if check.passed else 'ABOVE'} the tolerance of {check.tolerance:g}"
+    yield f"gradient  error {figure}" + f"; most of it in {check.parameter}" * (check.error > 0)
+    scale = f"at a loss scale of {check.loss_scale:g}"
+    yield f"checked   on {check.inputs} ({_batches(check)}) {scale}, {check.method}"
+
+
 def summary_lines(report: Report) -> Iterator[str]:
     yield f"precision {report.dtype} at {report.level}, for {report.target}"
     if report.check is not None:
@@ -82,6 +95,8 @@ def summary_lines(report: Report) -> Iterator[str]:
         yield f"error     unchecked: {report.outdated_by!r} changed the model after 'measure'"
     elif not report.is_step:
         yield "error     unchecked: the model was not run"
+    if report.gradient is not None:
+        yield from _gradient_lines(report.gradient)
     if report.headroom is not None:
         yield f"headroom  tensors within a factor of {report.headroom:g} of overflow stay fp32"
     if not report.is_step:

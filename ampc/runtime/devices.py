@@ -24,6 +24,8 @@ class Device:
     """Which GPU."""
     threads: int = 0
     """0 leaves the choice to ONNX Runtime."""
+    reuses_memory: bool = True
+    """If not, the CPU frees each tensor at once: runs are slower, and their peak is lower."""
 
     @property
     def emulates(self) -> bool:

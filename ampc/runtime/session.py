@@ -45,6 +45,7 @@ def open_session(model: ir.Model, device: Device, *, as_written: bool = False) -
     options.intra_op_num_threads = device.threads
     # A pattern is one more block as large as all of a run's temporaries, for each input shape.
     options.enable_mem_pattern = False
+    options.enable_cpu_mem_arena = device.reuses_memory
     if as_written:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # The default order puts off a tensor's last reader, and so keeps every tensor alive.

@@ -240,7 +240,7 @@ def test_defaults_pipelines_and_files_as_people_save_them(cli, project):
         (CONVERSION + "slack = { error = nan }", "slack.error must be"),
         (CONVERSION + "keep_opset = 'no'", "keep_opset must be"),
         (CONVERSION + "steps = 3", "'steps' does not apply to a conversion"),
-        (STEP + "tolerance = 1", "'tolerance' does not apply to a step"),
+        (STEP + "keep_opset = true", "'keep_opset' does not apply to a step"),
         (STEP + "batch_size = 0", "batch_size must be"),
         (STEP.replace('"conv.npz"', "[]"), "needs the key 'data'"),
         ("[[models]]\nname = 'a'", "model 'a': it needs the key 'model'"),

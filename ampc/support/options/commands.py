@@ -15,6 +15,7 @@ OP_LISTS = options_of(precision.Lists)
 
 _REWRITING = (rewriting.Fuse, rewriting.SelectMasks, rewriting.Legalize)
 _PLANNING = (precision.Classify, precision.Place, precision.ApplyPlan, precision.MeetTolerance)
+_MEASURING = (precision.Calibrate, precision.CheckGradients)
 _LOSS = (training.ImportTraining, training.ChooseParameters, training.AttachLoss)
 
 CONVERT = leaving_out(
@@ -24,7 +25,7 @@ DECORATE = leaving_out(
     options_of(precision.Place, training.ScaleLoss, training.Update), "optimizer"
 )
 MINIMIZE = leaving_out(
-    options_of(*_LOSS, *_REWRITING, rewriting.Simplify, training.Backward, precision.Calibrate),
+    options_of(*_LOSS, *_REWRITING, rewriting.Simplify, training.Backward, *_MEASURING),
     "keep_opset",  # a step is built at one opset
     "scaled",  # follows from the loss scale
 )

@@ -127,3 +127,13 @@ class Measure(Tolerances):
 @dataclass(frozen=True)
 class MeetTolerance(Tolerances):
     """The search aims at what ``measure`` then judges."""
+
+
+@dataclass(frozen=True)
+class CheckGradients:
+    tolerance: Annotated[float, Gt(0)] | None = option(
+        None,
+        "Largest relative error of the gradient against O0; fp32 is kept where that needs it.",
+        must="a number above 0",
+        panel=PANEL,
+    )
