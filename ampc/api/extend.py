@@ -19,7 +19,8 @@ from ampc.graph.query import values
 from ampc.graph.shapes.declared import forget_proofs
 from ampc.passes.context import Context
 from ampc.passes.registry import BUILT_IN, Pass, add_pass, summary_of
-from ampc.precision.rules import RULES, Findings, RuleContext, rule
+from ampc.precision.rules import Findings, RuleContext, rule
+from ampc.precision.rules.added import BUILT_IN_RULES
 from ampc.support.errors import AmpcError, one_line
 from ampc.support.files import PathLike, existing_file
 from ampc.support.options.model import Option
@@ -29,7 +30,6 @@ ENTRY_POINTS = "ampc.plugins"
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_BUILT_IN_RULES = frozenset(RULES)
 _loaded: dict[Path, bytes] = {}
 
 
@@ -95,7 +95,7 @@ def safety_rule(name: str) -> Callable[[Function], Function]:
     It may also take ``dtype``, the 16-bit type, and ``peaks``, the largest magnitude that
     calibration saw in each tensor, by name.
     """
-    if not isinstance(name, str) or not name or name in _BUILT_IN_RULES:
+    if not isinstance(name, str) or not name or name in BUILT_IN_RULES:
         raise AmpcError(f"a safety rule needs a name that no built-in rule has, not {name!r}")
 
     def add(function: Function) -> Function:

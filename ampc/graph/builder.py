@@ -177,6 +177,17 @@ class Builder:
             raise AmpcError(f"cannot build {op_type} for {self.prefix!r}: {complaint}")
         return [Tensor(self, value) for value in node.outputs]
 
+    def microsoft(self, op_type: str, count: int, *inputs: Any, **attributes: Any) -> list[Tensor]:
+        """Add an op of ``com.microsoft``. Its operands are tensors, values or None."""
+        given = {key: item for key, item in attributes.items() if item is not None}
+        values = [item.value if isinstance(item, Tensor) else item for item in inputs]
+        while values[-1] is None:
+            values.pop()
+        self.model.opset_imports.setdefault("com.microsoft", 1)
+        node = ir.node(op_type, values, given, domain="com.microsoft", num_outputs=count)
+        self.add(node)
+        return [Tensor(self, value) for value in node.outputs]
+
     def add(self, node: ir.Node) -> str | None:
         """Name, place and infer a node made elsewhere. Returns ONNX's complaint, if any."""
         node.name = fresh_name(self.model, f"{self.prefix}/{node.op_type}")

@@ -2,10 +2,12 @@ from __future__ import annotations
 
 from ampc.graph import marks
 from ampc.graph.opset import opset_of
+from ampc.graph.tensors import LOW_TYPES
 from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.registry import register
-from ampc.rewrite.fuse import fuse
+from ampc.precision.rules.added import kept_by_added_rules
+from ampc.rewrite.fuse import fuse, fuse_kernels
 from ampc.rewrite.journal import journal_of
 from ampc.rewrite.rule import FUSE, of_stage
 from ampc.rewrite.simplify.weights import share_weights
@@ -15,7 +17,7 @@ from ampc.targets import find_target
 
 @register("fuse", Fuse, preserves=(facts.RANGES,))
 def run(context: Context, options: Fuse) -> bool:
-    """Replace written-out norms and Gelus with their ops, and keep one copy of a tied weight."""
+    """Replace patterns with the ops that compute them, and keep one copy of a tied weight."""
     model, target = context.model, find_target(context.settings.target)
     before = opset_of(model)
     may_raise_opset = not options.keep_opset and target.opsets.raises_to_fuse
@@ -24,8 +26,12 @@ def run(context: Context, options: Fuse) -> bool:
     for rewrite in of_stage(FUSE):
         if not rewrite.is_built_in and rewrite.name not in journal.without:
             context.note(journal.account(rewrite.name))
-    if opset_of(model) > before:
-        context.note(f"raised the opset from {before} to {opset_of(model)}, for norm and Gelu ops")
     if marks.PARAMETERS not in model.meta:  # a step finds its frozen weights by name
         count += share_weights(model)
+    if context.find(facts.IMPORTED) is None:
+        dtype = LOW_TYPES[context.settings.dtype]
+        kept = kept_by_added_rules(model, dtype, target, context.find(facts.RANGES))
+        count += fuse_kernels(model, target, dtype, may_raise_opset, journal, kept)
+    if opset_of(model) > before:
+        context.note(f"raised the opset from {before} to {opset_of(model)}, for fused ops")
     return count > 0 or opset_of(model) > before

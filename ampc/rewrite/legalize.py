@@ -27,7 +27,9 @@ def losing_kernels(model: ir.Model, target: Target, version: int) -> list[ir.Nod
     lost = {
         op
         for op in {node.op_type for node in members} - {"Upsample", "Scatter"}  # these get renamed
-        if version > current and _runs(target, op, current) and not _runs(target, op, version)
+        if version > current
+        and has_kernel(target, op, current)
+        and not has_kernel(target, op, version)
     }
     return [node for node in members if node.op_type in lost]
 
@@ -54,7 +56,7 @@ def raise_for_bfloat16(model: ir.Model, target: Target) -> str | None:
         last = policy.bfloat16_products if op in ops.HEAVY else policy.complete
         versions = range(current, last + 1)
         wanted.add(
-            next((v for v in versions if _runs(target, op, v, ir.DataType.BFLOAT16)), current)
+            next((v for v in versions if has_kernel(target, op, v, ir.DataType.BFLOAT16)), current)
         )
     stopped = None
     for version in sorted(wanted, reverse=True):
@@ -63,7 +65,9 @@ def raise_for_bfloat16(model: ir.Model, target: Target) -> str | None:
         stuck = [node for node in losing if node not in replaceable]
         # Nor may a node lose its only kernel.
         stuck += (
-            n for n in _leaving_the_cpu(model, version) if not _runs(target, n.op_type, version)
+            n
+            for n in _leaving_the_cpu(model, version)
+            if not has_kernel(target, n.op_type, version)
         )
         why = obstacle(model, version)
         if stuck and not why:
@@ -81,7 +85,7 @@ def lacking_kernels(model: ir.Model, target: Target) -> list[ir.Node]:
     ended = {
         op
         for op in _decomposed_ops()
-        if _runs(target, op, complete) and not _runs(target, op, opset)
+        if has_kernel(target, op, complete) and not has_kernel(target, op, opset)
     }
     members = nodes(model.graph) if opset > complete else []
     return [node for node in members if op_name(node) in ended]
@@ -93,7 +97,7 @@ def unsupported(model: ir.Model, target: Target, *, at_any_opset: bool = False) 
     Unless ``at_any_opset``, a missing kernel counts only past the target's complete opset.
     """
     opset, known = opset_of(model), _decomposed_ops()
-    missing = {op for op in known if "." not in op and not _runs(target, op, opset)}
+    missing = {op for op in known if "." not in op and not has_kernel(target, op, opset)}
     if opset <= target.opsets.complete and not at_any_opset:
         missing.clear()
     members = (node for node in nodes(model.graph) if op_name(node) in known)
@@ -139,9 +143,10 @@ def _leaving_the_cpu(model: ir.Model, version: int) -> list[ir.Node]:
 
 
 @functools.cache
-def _runs(target: Target, op: str, opset: int, dtype: ir.DataType = FLOAT) -> bool:
+def has_kernel(target: Target, op: str, opset: int, dtype: ir.DataType = FLOAT) -> bool:
     """Whether the op has a kernel with its data in ``dtype``."""
-    found = signature("", op, opset)
+    domain, _, op_type = op.rpartition(".")
+    found = signature(domain, op_type, 1 if domain else opset)
     if found is None:
         return False
     name = type_name(ir.TensorType(dtype)) or ""

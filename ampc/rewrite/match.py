@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from ampc.graph.tensors import scalar_constant
 from ampc.rewrite.pattern import Bindings, Pattern, Variable
 from ampc.rewrite.rule import Rewrite
 from ampc.support.errors import AmpcError, did_you_mean
+from ampc.targets import Target
 
 _FARTHEST_SIBLING = 4
 
@@ -27,6 +28,11 @@ class Scope:
     model: ir.Model
     warn: Callable[[str], None] = lambda _: None
     memo: dict[Hashable, Any] = field(default_factory=dict)
+    target: Target | None = None
+    """For the stage ``KERNELS``, as is ``dtype``, the type that the model is to be lowered to."""
+    dtype: ir.DataType = ir.DataType.FLOAT16
+    kept: Mapping[ir.Node, str] = field(default_factory=dict)
+    """Nodes that must stay as they are, each with the name of the safety rule that says so."""
 
 
 class Match:
@@ -173,6 +179,8 @@ def objection(m: Match) -> str | None:
     for node in m._found.nodes or (m.root,):
         if marks.AT_INFERENCE in node.meta.data:
             return f"the {describe(node)} computes something else outside training"
+        if node in m.scope.kept:
+            return f"the rule {m.scope.kept[node]!r} keeps the {describe(node)} in fp32"
         if marks.STOPS_GRADIENT in node.meta.data:
             return f"the {describe(node)} stops the gradient"
     if len(m._found.nodes) > 1 and (why := _entanglement(m)):

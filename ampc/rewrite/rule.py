@@ -34,6 +34,8 @@ class Stage:
 
 
 FUSE = Stage("fuse", fuses=True)
+KERNELS = Stage("kernels", fuses=True)
+"""Fusions for speed alone, into the larger kernels of a target. Steps do not take them."""
 MASKS = Stage("masks")
 DECOMPOSE = Stage("decompose")
 GRADIENT = Stage("gradient", is_optional=False)
@@ -61,6 +63,12 @@ class Rewrite:
     opset: int = 1
     """The oldest in which the replacement can be written."""
     is_built_in: bool = True
+    builds: tuple[str, ...] = ()
+    """Ops that the target must have 16-bit kernels for."""
+
+    @property
+    def is_standard(self) -> bool:
+        return not any("." in op for op in self.builds)
 
     @property
     def roots(self) -> Collection[str]:
@@ -78,13 +86,16 @@ def rewrite(
     *,
     check: Check | None = None,
     opset: int = 1,
+    builds: Iterable[str] = (),
 ) -> Callable[[Replacement], Rewrite]:
     """Register the decorated function as the replacement of ``pattern(op, *variables)``."""
 
     def register(replace: Replacement) -> Rewrite:
         if name in REWRITES:
             raise AmpcError(f"two rewrites have the name {name!r}")
-        REWRITES[name] = Rewrite(name, stage, trace(pattern), replace, check, opset)
+        REWRITES[name] = Rewrite(
+            name, stage, trace(pattern), replace, check, opset, builds=tuple(builds)
+        )
         return REWRITES[name]
 
     return register

@@ -12,7 +12,7 @@ from ampc.graph.verify import verify
 from ampc.passes.manager import load_normalized
 from ampc.rewrite import rule
 from ampc.rewrite.driver import Driver
-from ampc.rewrite.fuse import fuse
+from ampc.rewrite.fuse import fuse, fuse_kernels
 from ampc.rewrite.fusions.masks import select_masks
 from ampc.rewrite.hazards import avoid_hazards
 from ampc.rewrite.journal import Journal
@@ -59,6 +59,8 @@ def assert_same(source, model, seed=0, tolerance=2e-5):
 def apply_stage(model, stage, journal):
     if stage is rule.FUSE:
         fuse(model, find_target("cuda"), True, journal)
+    elif stage is rule.KERNELS:
+        fuse_kernels(model, find_target("cuda"), LOW_TYPES["float16"], True, journal)
     elif stage is rule.MASKS:
         select_masks(model, LOW_TYPES["float16"], journal)
     elif stage is rule.SIMPLIFY:
