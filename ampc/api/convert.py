@@ -90,6 +90,8 @@ def conversion_pipeline(
         saved = plan_file.settings
         if plan_file.keep_opset:
             given["keep_opset"] = True
+        if plan_file.fold_weights:
+            given["fold_weights"] = True
         if left_out := plan_file.without_rewrites:
             given["without_rewrites"] = (*given.get("without_rewrites", ()), *left_out)
     settings = Settings(dtype or saved.dtype, level or saved.level, target or saved.target)

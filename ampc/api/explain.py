@@ -13,8 +13,10 @@ from ampc.graph.ops import HEAVY
 from ampc.graph.query import element_type, name_of, nodes, op_name, results
 from ampc.graph.tensors import FLOAT, LOW, dtype_name
 from ampc.passes.context import Context
-from ampc.passes.manager import load_normalized, run_passes
+from ampc.passes.manager import load_normalized
 from ampc.passes.pipeline import Pipeline
+from ampc.passes.undo import run_checked
+from ampc.passes.verdict import review
 from ampc.precision.choices import matching_nodes
 from ampc.precision.record import read_record
 from ampc.report.summary import Report, summarize
@@ -34,7 +36,8 @@ def explain(
     context = Context(model, settings or pipeline.settings, progress)
     if settings is None:
         load_plugins(pipeline.plugins)
-        run_passes(context, pipeline.calls)
+        context = run_checked(context, pipeline.calls, lambda: load_normalized(source))
+        review(context)
     report = summarize(context)
     if patterns:
         chosen = matching_nodes(context.model, patterns, "--node")

@@ -14,8 +14,10 @@ from ampc.graph.io.load import SOURCES, ModelSource, load_model
 from ampc.graph.io.save import output_files, save_model, to_proto
 from ampc.passes import facts
 from ampc.passes.context import Context
-from ampc.passes.manager import Observer, collector_paused, provide, run_passes
+from ampc.passes.manager import Observer, collector_paused, provide
 from ampc.passes.pipeline import Pipeline
+from ampc.passes.undo import run_checked
+from ampc.passes.verdict import review
 from ampc.precision.plan_file import plan_text
 from ampc.report.summary import Report, plan_of, ranges_of, summarize
 from ampc.support.errors import AmpcError, AmpcWarning
@@ -54,8 +56,11 @@ class Result:
         plan = plan_of(context)
         if plan is None:
             raise AmpcError("there is no plan to save: no pass made one")
-        keep_opset = any(options.get("keep_opset") for options in context.options.values())
-        text = plan_text(plan, context.settings.level, keep_opset)
+        keep_opset, fold_weights = (
+            any(options.get(name) for options in context.options.values())
+            for name in ("keep_opset", "fold_weights")
+        )
+        text = plan_text(plan, context.settings.level, keep_opset, fold_weights)
         write_text(path, text, sources_of(self))
 
     def save_report(self, path: PathLike) -> None:
@@ -75,7 +80,9 @@ def sources_of(result: Result) -> tuple[PathLike, ...]:
 
 
 def files_of(result: Result, path: PathLike) -> list[Path]:
-    return output_files(result._context.model, path)
+    """All that ``save`` writes."""
+    step = result._context.find(facts.STEP)
+    return list(step.files(path)) if step else output_files(result._context.model, path)
 
 
 def execute(
@@ -88,7 +95,8 @@ def execute(
     with collector_paused():
         context = Context(load_model(model), pipeline.settings, progress or (lambda _: None))
         context.protect(*pipeline.plugins)
-        run_passes(context, pipeline.calls, observe)
+        context = run_checked(context, pipeline.calls, lambda: load_model(model), observe)
+        review(context)
         if context.holds(facts.UPDATE):  # a pipeline need not list the pass that finishes a step
             provide(context, facts.STEP, observe)
     return Result(context)

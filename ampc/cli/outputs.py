@@ -35,7 +35,8 @@ def run_and_save(
     check_outputs([output, *extras], [model, *other_inputs])  # before the slow part
     with status_line() as progress:
         result = execute(pipeline, model, progress, observe)
-        check_outputs([*files_of(result, output), *extras], [*sources_of(result), *other_inputs])
+        written = [*reversed(files_of(result, output)), *extras]
+        check_outputs(written, [*sources_of(result), *other_inputs])
         progress("save")
         result.save(output)
         if plan_file is not None:
@@ -44,12 +45,12 @@ def run_and_save(
             result.save_report(report_file)
     report = result.report
     if as_json:
-        print_json({"output": str(output), **report.to_dict()})
+        print_json({"output": str(output), "files": list(map(str, written)), **report.to_dict()})
     else:
         if timings:
             show_timings(report)
         show_report(report)
-        say(f"wrote     {', '.join(map(str, [output, *extras]))}")
-    if not report.passed:
-        say("error: the result is outside the tolerance, and fp32 cannot mend it", stderr=True)
+        say(f"wrote     {', '.join(map(str, written))}")
+    if report.check is not None and not report.passed:
+        say(f"error: the result is outside the tolerance: {report.check.failure}", stderr=True)
         raise typer.Exit(1)

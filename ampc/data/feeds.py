@@ -15,6 +15,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from ampc.data.arrays import ARCHIVES, NPY, PICKLES, Array, entries, read_arrays
+from ampc.data.rows import split_rows
 from ampc.graph.query import element_type, name_of
 from ampc.graph.shapes.declared import declared_dims
 from ampc.graph.shapes.required import check_sizes
@@ -47,8 +48,7 @@ def conform(
         raise AmpcError(f"{where} must map input names to arrays, not be a {type(feeds).__name__}")
     required = required_inputs(inputs)
     known = {name_of(value): value for value in inputs}
-    if len(required) == 1 and list(feeds) == [_UNNAMED] and _UNNAMED not in known:
-        feeds = {name_of(required[0]): feeds[_UNNAMED]}
+    feeds = _named(feeds, inputs)
     extra = [str(name) for name in feeds if name not in known]
     missing = [value for value in required if value.name not in feeds]
     if missing:
@@ -75,8 +75,9 @@ def read_batches(
     found = False
     for where, feeds in _sources(data, inputs):
         found = True
-        batch = conform(feeds, inputs, where=where, note=once)
-        yield {name: _owned(item) for name, item in batch.items()}
+        for part in split_rows(_named(feeds, inputs), inputs, once):
+            batch = conform(part, inputs, where=where, note=once)
+            yield {name: _owned(item) for name, item in batch.items()}
     if not found:
         raise AmpcError("the data holds no batches")
 
@@ -91,6 +92,15 @@ def data_files(data: Any) -> list[Path]:
     items = data if isinstance(data, Sequence | Set) else ()
     paths = (item for item in items if isinstance(item, str | os.PathLike))
     return [file for path in paths for file in data_files(path)]
+
+
+def _named(feeds: Mapping[str, Any], inputs: Sequence[ir.Value]) -> Mapping[str, Any]:
+    """A lone array without a name is for the lone input."""
+    if not isinstance(feeds, Mapping) or list(feeds) != [_UNNAMED]:
+        return feeds
+    required = required_inputs(inputs)
+    is_unknown = len(required) != 1 or _UNNAMED in map(name_of, inputs)
+    return feeds if is_unknown else {name_of(required[0]): feeds[_UNNAMED]}
 
 
 def _owned(item: Any) -> Any:

@@ -47,6 +47,14 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class HeldOut:
+    """The original model's outputs on the validation data, which may be readable only once."""
+
+    data: Any
+    baseline: Baseline
+
+
+@dataclass(frozen=True)
 class Lowering:
     """The plan that was carried out, and the ranges that were known then."""
 
@@ -70,6 +78,11 @@ LOWERING: Fact[Lowering] = Fact("lowering", "cast", lasting=True)
 MODEL_ERRORS: Fact[Trial] = Fact("model's errors", sources=(BASELINE,))
 """The plan's errors, once the plan has become the model. They save ``measure`` a run."""
 MEASUREMENT: Fact[Measurement] = Fact("measurement")
+HELD_OUT: Fact[HeldOut] = Fact("validation outputs", lasting=True)
+UNTUNED: Fact[Measurement] = Fact("errors before the search", lasting=True)
+UNDONE: Fact[tuple[str, ...]] = Fact("undone rewrites", lasting=True)
+COST: Fact[float] = Fact("estimated cost")
+"""Of a run, over that of the model that was given."""
 
 IMPORTED: Fact[Imported] = Fact("imported model", "import-training", lasting=True)
 PARAMETERS: Fact[Draft] = Fact("parameters", "choose-parameters")

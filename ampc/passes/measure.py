@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ampc.runtime.calibration import Baseline
 
 
-@register("measure", Measure, provides=(facts.MEASUREMENT,), analysis=True)
+@register("measure", Measure, provides=(facts.MEASUREMENT, facts.HELD_OUT), analysis=True)
 def run(context: Context, options: Measure) -> bool:
     """Compare the model, as it now is, with what calibration recorded, under true rounding."""
     if (baseline := judging_baseline(context, options)) is None:
@@ -33,7 +33,11 @@ def run(context: Context, options: Measure) -> bool:
         from ampc.data.feeds import data_files
 
         context.protect(*data_files(options.validate))
-        held_out = validation_baseline(baseline, options.validate, context.note)
+        known = context.find(facts.HELD_OUT)
+        if known is None or known.data is not options.validate:
+            recorded = validation_baseline(baseline, options.validate, context.note)
+            context.put(facts.HELD_OUT, known := facts.HeldOut(options.validate, recorded))
+        held_out = known.baseline.judged_by(baseline.criterion)
         validation = Measurement.of(held_out.errors(context.model), held_out)
         measured = replace(measured, validation=validation)
     context.put(facts.MEASUREMENT, measured)

@@ -14,6 +14,7 @@ from ampc.graph.tensors import FLOAT, SMALL, dtype_name, is_constant, retyped
 from ampc.precision.mask_fills import settle_mask_fills
 from ampc.precision.plan import Plan
 from ampc.precision.sites import Site
+from ampc.rewrite.hazards import hide_casts_of_transposes
 
 
 def apply_plan(plan: Plan) -> None:
@@ -37,6 +38,8 @@ def apply_plan(plan: Plan) -> None:
         if others := [read for read, low in wanted if low != is_low]:
             _supply(model, value, FLOAT if is_low else dtype, others)
     settle_mask_fills(site_graph)
+    if transposes := [site.node for site in site_graph.with_op("Transpose")]:
+        hide_casts_of_transposes(model, transposes)
 
 
 def _takes_low_weight(plan: Plan, value: ir.Value, reader: Site | bool) -> bool:

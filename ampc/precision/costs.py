@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from ampc.graph import ops
-from ampc.graph.query import operand, subgraphs
+from ampc.graph.query import (
+    element_type,
+    is_float_cast,
+    nodes,
+    op_name,
+    operand,
+    operands,
+    results,
+    subgraphs,
+)
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.shapes.seen import Sizes, sizes_seen
-from ampc.graph.tensors import is_constant
+from ampc.graph.tensors import FLOATS, LOW, is_constant
 from ampc.precision.cut import FIXED, End, Term, When, fixed
 from ampc.precision.sites import Site, SiteGraph
 
 _SAVED = 2  # bytes per element that 16 bits save
 _CAST = 6  # a cast reads one width and writes the other
+_PRODUCTS_PER_BYTE = 50  # that tensor cores do on fp32 while a byte moves; twice that on 16 bits
 _STORED = 8  # a weight left in fp32 costs file size and GPU memory, not only traffic
 
 
@@ -67,14 +78,64 @@ def _traffic(site: Site, sizes: Sizes) -> int:
 
 def work(node: ir.Node, sizes: Sizes) -> float:
     """Multiplications, roughly: results, times the length of the sum behind each."""
-    results = max(map(sizes.elements, node.outputs))
+    count = max(map(sizes.elements, node.outputs))
     first, second = operand(node, 0), operand(node, 1)
     if "Conv" in node.op_type and (dims := dims_of(second)) and isinstance(dims[0], int):
-        sliding = sizes.elements(first) if node.op_type == "ConvTranspose" else results
+        sliding = sizes.elements(first) if node.op_type == "ConvTranspose" else count
         return sliding * sizes.elements(second) / max(dims[0], 1)
     if node.op_type in ("MatMul", "FusedMatMul") and (lengths := sizes.dims(first)):
-        return results * lengths[-1]
+        return count * lengths[-1]
     if node.op_type in ops.RECURRENT:  # each step of each sequence meets all the weights
         weights = sizes.elements(second) + sizes.elements(operand(node, 2))
         return math.prod(sizes.dims(first)[:2]) * weights
-    return math.sqrt(results * sizes.elements(first) * sizes.elements(second))
+    return math.sqrt(count * sizes.elements(first) * sizes.elements(second))
+
+
+def low_share(model: ir.Model) -> float | None:
+    """The share of matrix and convolution work in 16 bits. None if there is no such work."""
+    sizes, low, total = sizes_seen(model), 0.0, 0.0
+    for node in nodes(model.graph):
+        if op_name(node) in ops.HEAVY:
+            types = map(element_type, (*node.outputs, *node.inputs))
+            amount = work(node, sizes)
+            total += amount
+            low += amount * (next((t for t in types if t in FLOATS), None) in LOW)
+    return low / total if total else None
+
+
+class Cost(NamedTuple):
+    traffic: float
+    """A product that is bound by arithmetic counts as the bytes that would move meanwhile."""
+    launches: int
+
+    def total(self, launch: int) -> float:
+        return self.traffic + self.launches * launch
+
+
+def run_cost(model: ir.Model, sizes: Sizes, *, in_fp32: bool = False) -> Cost:
+    """One run, with a kernel for each float node. ``in_fp32`` is as if nothing were lowered."""
+
+    def width(value: ir.Value) -> int:
+        dtype = element_type(value)
+        return 0 if dtype not in FLOATS else 2 if dtype in LOW and not in_fp32 else 4
+
+    traffic, launches = 0.0, 0
+    folded: set[ir.Value] = set()
+    for node in nodes(model.graph):
+        op = op_name(node)
+        if _is_folded(node, folded):
+            folded.update(node.outputs)
+            continue
+        is_free = op in ops.VIEWS | ops.SHAPE_READERS or op == "Constant" or subgraphs(node)
+        if is_free or (in_fp32 and is_float_cast(node)):
+            continue
+        written, read = (
+            sum(width(value) * sizes.elements(value) for value in values)
+            for values in (results(node), operands(node))
+        )
+        moved: float = written + (written if op in ops.PICKS else read)
+        if moved and op in ops.HEAVY:
+            moved = max(moved, work(node, sizes) * width(node.outputs[0]) / 4 / _PRODUCTS_PER_BYTE)
+        traffic += moved
+        launches += moved > 0
+    return Cost(traffic, launches)

@@ -29,7 +29,7 @@ _NODE_KEYS = ("result", "node", "op", "precision", "planned", "cause", "detail")
 _SHOWN = 3
 
 
-def plan_text(plan: Plan, level: str, keep_opset: bool = False) -> str:
+def plan_text(plan: Plan, level: str, keep_opset: bool = False, fold_weights: bool = False) -> str:
     """One node to a line, so that it reads and diffs well."""
     site_graph, low = plan.site_graph, dtype_name(plan.site_graph.dtype)
     head = (FORMAT, low, level, site_graph.target.name, sorted(site_graph.low_io), keep_opset)
@@ -41,6 +41,7 @@ def plan_text(plan: Plan, level: str, keep_opset: bool = False) -> str:
     settings = "".join(f'  "{k}": {json.dumps(v)},\n' for k, v in zip(_KEYS, head, strict=False))
     if without := sorted(journal_of(site_graph.model).without):
         settings += f'  "without_rewrites": {json.dumps(without)},\n'
+    settings += '  "fold_weights": true,\n' * fold_weights
     lines = (
         json.dumps(dict(zip(_NODE_KEYS, row, strict=True)), ensure_ascii=False) for row in rows
     )
@@ -59,20 +60,22 @@ class PlanFile:
     entries: dict[str, tuple[str, Decision]]
     """Each site's op and decision, by its key."""
     without_rewrites: tuple[str, ...] = ()
+    fold_weights: bool = False
 
     @classmethod
     def read(cls, path: PathLike) -> PlanFile:
         where, table = f"plan {path}", read_json(path, "plan")
         check_format(table, FORMAT, where)
-        check_keys(table, (*_KEYS, "without_rewrites"), where)
+        check_keys(table, (*_KEYS, "without_rewrites", "fold_weights"), where)
         if not isinstance(table.get("nodes"), list):
             raise AmpcError(f"{where} has no list of nodes")
         try:
             settings = Settings(**{k: table[k] for k in ("dtype", "level", "target") if k in table})
         except AmpcError as error:
             raise AmpcError(f"{where}: {error}") from None
-        if not isinstance(keep_opset := table.get("keep_opset", False), bool):
-            raise AmpcError(f"{where}: keep_opset must be true or false, not {keep_opset!r}")
+        keep_opset, fold_weights = (
+            _flag(table, key, where) for key in ("keep_opset", "fold_weights")
+        )
         entries: dict[str, tuple[str, Decision]] = {}
         for number, item in enumerate(table["nodes"], 1):
             key, entry = _entry(item, settings.dtype, f"{where}, node {number}")
@@ -80,7 +83,7 @@ class PlanFile:
                 raise AmpcError(f"{where} lists the result {key!r} twice")
         low_io = as_names(table.get("low_io"), f"{where}: low_io")
         without = as_names(table.get("without_rewrites"), f"{where}: without_rewrites")
-        return cls(where, settings, low_io, keep_opset, entries, without)
+        return cls(where, settings, low_io, keep_opset, entries, without, fold_weights)
 
     @classmethod
     def of(cls, plan: Plan, settings: Settings, title: str) -> PlanFile:
@@ -167,6 +170,12 @@ class PlanFile:
 def _former_results(site: Site) -> list[str]:
     origins = site.node.meta.get(marks.ORIGINS, ())
     return [given_name(value) for origin in origins for value in origin.outputs]
+
+
+def _flag(table: dict[str, Any], key: str, where: str) -> bool:
+    if not isinstance(found := table.get(key, False), bool):
+        raise AmpcError(f"{where}: {key} must be true or false, not {found!r}")
+    return found
 
 
 def _entry(item: Any, dtype: str, where: str) -> tuple[str, tuple[str, Decision]]:

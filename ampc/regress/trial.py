@@ -12,7 +12,6 @@ from pathlib import Path
 
 import onnx
 
-from ampc.api.decorate import finished_step
 from ampc.api.result import execute, files_of
 from ampc.data.dataset import Dataset
 from ampc.data.feeds import Feeds
@@ -39,7 +38,7 @@ def run_trial(entry: Entry, device: str) -> Trial:
     outcomes: list[Outcome] = []
     with tempfile.TemporaryDirectory(prefix="ampc-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
-        files = finished_step(result).files(path) if entry.training else files_of(result, path)
+        files = files_of(result, path)
         result.save(path)
         size, objection = sum(file.stat().st_size for file in files), _objection(path)
         # A step's metadata names its source, whose path differs from one checkout to the next.

@@ -85,6 +85,7 @@ def conversion_page(
     ]
     done = "Training step in" if is_step else "Converted to"
     subtitle = f"{done} {report.dtype} at {report.level}, for the target {report.target}"
+    subtitle += "" if is_step else f". It needs {report.needs}"
     tiles = _tiles(report, len(islands), is_step)
     return page(_title(model), subtitle, tiles, parts, "conversion.js", data)
 
@@ -213,6 +214,8 @@ def _tiles(report: Report, islands: int, is_step: bool) -> Iterator[str]:
         yield tile("Weights", size_text(report.weight_bytes), ratio)
     if report.low_share is not None:
         yield tile("In 16 bits", f"{report.low_share:.1%}", "of MatMul and Conv work")
+    if report.cost is not None:
+        yield tile("Cost", f"{report.cost:.2f}", "of the input's, estimated and not timed")
     kept = f"of {len(report.nodes):,}, in {islands:,} island{'s' * (islands != 1)}"
     yield tile("fp32 nodes", f"{sum(map(_is_kept, report.nodes)):,}", kept)
     yield tile("Casts", f"{report.casts:,}", "between float types")

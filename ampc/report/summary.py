@@ -9,18 +9,17 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from ampc.graph.io.save import stored_bytes
-from ampc.graph.ops import HEAVY
 from ampc.graph.query import element_type, is_float_cast, name_of, nodes, op_name
-from ampc.graph.shapes.seen import sizes_seen
-from ampc.graph.tensors import FLOAT, FLOATS, LOW_TYPES, dtype_name
+from ampc.graph.tensors import FLOAT, FLOATS, dtype_name
 from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.gradient_check import GradientCheck
 from ampc.passes.measurement import Measurement
-from ampc.precision.costs import work
+from ampc.precision.costs import low_share
 from ampc.precision.plan import Decision, Plan
 from ampc.precision.ranges import Ranges
 from ampc.precision.record import read_record
+from ampc.targets.releases import runtime_needed
 
 _NOT_FLOAT = "other"
 _NAMES = {dtype: dtype_name(dtype) for dtype in FLOATS}
@@ -64,6 +63,10 @@ class Report:
     is_step: bool = False
     outdated_by: str | None = None
     """The pass that changed the model after its error was measured. ``check`` is then None."""
+    cost: float | None = None
+    """An estimate of a run's cost on a GPU, over that of the model that was given."""
+    needs: str = ""
+    """The oldest ONNX Runtime that reads the model."""
     gradient: GradientCheck | None = None
     """A step's gradient against O0's. None at O0, and if the model was not to be run."""
 
@@ -116,13 +119,6 @@ def summarize(context: Context) -> Report:
     ops: dict[str, dict[str, int]] = {}
     for (op, precision), count in sorted(Counter((r.op, r.precision) for r in rows).items()):
         ops.setdefault(op, {})[precision] = count
-    sizes = sizes_seen(model)
-    products = [
-        (work(node, sizes), row.precision in LOW_TYPES)
-        for node, row in zip(members, rows, strict=True)
-        if row.op in HEAVY
-    ]
-    total = sum(amount for amount, _ in products)
     ranges, size = ranges_of(context), stored_bytes(model)
     kept = [row for row in rows if row.precision == "float32" and row.cause]
     return Report(
@@ -131,7 +127,7 @@ def summarize(context: Context) -> Report:
         target=settings.target,
         ops=ops,
         casts=sum(node.op_type == "Cast" and is_float_cast(node) for node in members),
-        low_share=sum(amount for amount, low in products if low) / total if total else None,
+        low_share=low_share(model),
         weight_bytes=size,
         original_weight_bytes=context.facts.get(facts.ORIGINAL_SIZE, size),
         fp32_causes=dict(Counter(row.cause for row in kept).most_common()),
@@ -144,6 +140,8 @@ def summarize(context: Context) -> Report:
         nodes=rows,
         is_step=context.holds(facts.UPDATE),
         gradient=context.find(facts.GRADIENT_CHECK),
+        cost=context.find(facts.COST),
+        needs=runtime_needed(model),
         outdated_by=context.expired.get(facts.MEASUREMENT),
     )
 

@@ -106,6 +106,10 @@ def summary_lines(report: Report) -> Iterator[str]:
     if report.low_share is not None:
         yield f"16 bits   {report.low_share:.1%} of MatMul and Conv work"
     yield f"casts     {report.casts}"
+    if report.cost is not None:
+        yield f"cost      {report.cost:.2f} of the input's on a GPU, estimated and not timed"
+    if not report.is_step:
+        yield f"needs     {report.needs}"
     examples: dict[str, NodeRow] = {}
     for row in report.nodes:
         if row.precision == "float32":

@@ -1,19 +1,20 @@
 """Patterns that ONNX Runtime's own optimizer gets wrong, written so that it does not find them.
 
-A step has to be right in any session, so turning those optimizations off in ampc's is not enough.
+A model has to be right in any session, so turning those optimizations off in ampc's is not enough.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
 from ampc.graph.builder import Tensor
 from ampc.graph.ops import is_random
-from ampc.graph.query import op_name, operand
-from ampc.graph.shapes.dims import dims_of
-from ampc.graph.tensors import scalar_constant
+from ampc.graph.opset import opset_of
+from ampc.graph.query import element_type, op_name, operand
+from ampc.graph.shapes.dims import dims_of, static_dims
+from ampc.graph.tensors import LOW, scalar_constant
 from ampc.rewrite.driver import Driver
 from ampc.rewrite.journal import Journal
 from ampc.rewrite.match import Match
@@ -44,7 +45,7 @@ def vector_as_column(m: Match) -> Tensor | None:
     return b.Squeeze(b.MatMul(left, b.Unsqueeze(right, [1])), [-1])
 
 
-@decomposition("hide-batch-transpose", "Transpose", stage=HAZARDS, opset=15)
+@decomposition("hide-batch-transpose", "Transpose", stage=HAZARDS, opset=5)
 def hide_batch_transpose(m: Match) -> Tensor | None:
     """The runtime starts to fold one that moves the first axis into a product, through a Cast.
 
@@ -58,8 +59,22 @@ def hide_batch_transpose(m: Match) -> Tensor | None:
     if all(_rank(f) == rank for product in _products(m.outputs[0]) for f in product.inputs):
         return None
     b = m.b
+    if opset_of(b.model) < 15:
+        moved = b.Transpose(m.operands[0], perm=order)
+        if dims := static_dims(m.outputs[0]):  # a Reshape that it sees to be idle, it removes
+            return b.Reshape(b.Flatten(moved), list(dims))
+        return b.Reshape(moved, [0] * rank)
     moved = b.Transpose(b.Unsqueeze(m.operands[0], [0]), perm=[0, *(axis + 1 for axis in order)])
     return b.Reshape(moved, b.shape(moved, 1), allowzero=1)
+
+
+def hide_casts_of_transposes(model: ir.Model, transposes: Iterable[ir.Node]) -> None:
+    """For a lowered model. Providers add casts of their own, so any 16-bit end is at risk."""
+    driver = Driver(model, [hide_batch_transpose])
+    for node in transposes:
+        ends = (node.outputs[0], *(product.outputs[0] for product in _products(node.outputs[0])))
+        if any(element_type(value) in LOW for value in ends):
+            driver.apply(node)
 
 
 def _products(value: ir.Value) -> Iterator[ir.Node]:

@@ -16,6 +16,9 @@ Scale = Literal["relative", "probability", "mismatch", "metric"]
 
 NOT_FINITE = "is not finite where the reference is"
 
+# Below this, a probability counts as zero. The CPU provider's own Sigmoid moves in steps of 3e-8.
+_PROBABILITY_FLOOR = 1e-4
+
 
 @dataclass(frozen=True)
 class OutputError:
@@ -97,18 +100,23 @@ def compare_output(
         return replace(found, problem=f"differs in {differing} of {entries} exact values")
     if error == math.inf:
         return replace(found, problem=NOT_FINITE)
-    if is_probability and (depth := log_depth(expected)) > 1:
-        error, found = error / depth, replace(found, scale="probability")
+    if is_probability and (size := probability_size(expected)):
+        error = norm(np.subtract(actual, expected, dtype=np.float64)) / size
+        found = replace(found, scale="probability")
     return replace(found, error=error, top1_agreement=_top1_agreement(expected, actual))
 
 
-def log_depth(probabilities: Any) -> float:
-    """What turns their relative error into that of their logarithms, if they are all small.
+def probability_size(probabilities: Any) -> float | None:
+    """If all are small, what to divide an L2 error by to get the relative one of their logarithms.
 
     A logit of -17 that is off by 0.1% moves its probability by 1.7%, and decides nothing.
     """
-    peak = max((float(leaf.max(initial=0)) for leaf in _leaves(probabilities)), default=0.0)
-    return max(1.0, -math.log(peak)) if 0 < peak < 1 else 1.0
+    if not isinstance(probabilities, np.ndarray) or probabilities.dtype.kind != "f":
+        return None
+    peak = float(probabilities.max(initial=0)) + _PROBABILITY_FLOOR
+    if not peak < 1 / math.e:
+        return None
+    return norm(probabilities + _PROBABILITY_FLOOR) * -math.log(peak) or None
 
 
 def relative_error(expected: Array, actual: Array) -> float:

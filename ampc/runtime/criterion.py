@@ -119,9 +119,10 @@ class Criterion:
             is_float = isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f"
             if is_float and name not in self.ignored:
                 size = compare.norm(wanted[np.isfinite(wanted)]) or 1.0
-                depth = compare.log_depth(wanted) if name in self.probabilities else 1.0
+                if name in self.probabilities:
+                    size = compare.probability_size(wanted) or size
                 own = max(self._limit_of(name, wanted), float(np.finfo(np.float32).eps))
-                found[name] = self.limit / (own * size * depth)
+                found[name] = self.limit / (own * size)
         return found
 
     def _limit_of(self, name: str, wanted: Any) -> float:

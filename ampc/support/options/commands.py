@@ -18,9 +18,9 @@ _PLANNING = (precision.Classify, precision.Place, precision.ApplyPlan, precision
 _MEASURING = (precision.Calibrate, precision.CheckGradients)
 _LOSS = (training.ImportTraining, training.ChooseParameters, training.AttachLoss)
 
-CONVERT = leaving_out(
-    options_of(precision.Calibrate, *_REWRITING, *_PLANNING, precision.Measure), *OP_LISTS
-)
+_CONVERTING = (rewriting.Normalize, precision.Calibrate, *_REWRITING, *_PLANNING, precision.Measure)
+
+CONVERT = leaving_out(options_of(*_CONVERTING), *OP_LISTS)
 DECORATE = leaving_out(
     options_of(precision.Place, training.ScaleLoss, training.Update), "optimizer"
 )

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from annotated_types import Ge, Gt
@@ -96,6 +97,14 @@ def _metric(value: Any, name: str) -> Any:
     return value
 
 
+def _existing(data: Any, name: str) -> Any:
+    """A slip in a path should not wait for the search to end."""
+    for path in data if isinstance(data, list | tuple) else [data]:
+        if isinstance(path, str | os.PathLike) and not Path(path).is_dir():
+            existing_file(path, f"{name} data")
+    return data
+
+
 _judging = functools.partial(option, panel="What counts as right")
 
 
@@ -120,7 +129,11 @@ class Tolerances:
 @dataclass(frozen=True)
 class Measure(Tolerances):
     validate: Any = _judging(
-        None, "Inputs to check on as well, and never tune to.", files="several", metavar="FEEDS..."
+        None,
+        "Inputs to check on as well, and never tune to.",
+        read=_existing,
+        files="several",
+        metavar="FEEDS...",
     )
 
 

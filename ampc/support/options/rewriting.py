@@ -7,6 +7,13 @@ from ampc.support.options.model import option
 
 
 @dataclass(frozen=True)
+class Normalize:
+    fold_weights: bool = option(
+        False, "Make constants of the weights that are also inputs.", flag="--fold-weights"
+    )
+
+
+@dataclass(frozen=True)
 class KeepOpset:
     keep_opset: bool = option(False, "Never raise the model's opset.", flag="--keep-opset")
 
