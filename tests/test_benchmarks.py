@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks import __main__ as driver
+from benchmarks import gradients
 from benchmarks.harness import Bench
 from benchmarks.results import FAILED, Result, replace_between_markers, section_text
 
@@ -59,3 +60,18 @@ def test_peak_memory_is_the_commands_own(tmp_path, megabytes):
     run = bench.run([sys.executable, "-S", "-c", f"b'x' * {megabytes} * 10**6"])
     assert megabytes < run.peak_mb < megabytes + 40
     assert np.isnan(bench.run([sys.executable, "-S", "-c", "raise SystemExit(3)"]).cpu_s)
+
+
+@pytest.mark.parametrize(
+    ("error", "cosine", "torch_noise", "met"),
+    [
+        (9e-4, 0.991, [], True),
+        (9e-4, 0.991, [1e-6, 0.9999], True),
+        (2e-3, 0.987, [], False),
+        (5e-3, 0.987, [3e-3, 0.986], True),
+        (7e-3, 0.985, [3e-3, 0.986], False),
+    ],
+)
+def test_gradient_targets_give_way_to_pytorchs_own_noise(error, cosine, torch_noise, met):
+    figures = gradients.Figures(1, error, [1, cosine], torch_noise=torch_noise)
+    assert [target.met for target in gradients.tabulate({"a": figures}).targets[:2]] == [met] * 2

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import contextlib
 import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -148,6 +147,7 @@ def _evaluator(
             evaluator.add(source.labelled(batch))
         return is_cut
 
+    failure = "fp32 gave no finite gradient other than zero"
     batches, lacks_labels = source.given(calibration.data)
     if batches:
         inputs = "rows of " * record(batches) + "your data" + " with random labels" * lacks_labels
@@ -156,12 +156,14 @@ def _evaluator(
     else:
         inputs = "synthetic inputs"
         for attempt in source.made_up():
-            with contextlib.suppress(RunError):
+            try:
                 record(attempt)
+            except RunError as error:
+                failure = str(error)
             if evaluator.batches:
                 break
     if not evaluator.batches:
-        raise _Unmeasured(f"on {inputs}, fp32 gave no finite gradient other than zero")
+        raise _Unmeasured(f"on {inputs}, {failure}")
     count = len(evaluator.batches)
     return evaluator, GradientCheck(
         None, tolerance, device.method, None, 1, count, inputs, sketched
