@@ -64,7 +64,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     for key in table.keys() & MINIMIZE:
         if MINIMIZE[key].files == "several":
             table[key] = [path.parent / name for name in as_names(table[key], f"{where}: {key}")]
-        elif MINIMIZE[key].files == "one":
+        elif MINIMIZE[key].names_files(table[key]):
             if not isinstance(table[key], str):
                 raise AmpcError(f"{where}: {key} must be a file's name, not {table[key]!r}")
             table[key] = path.parent / table[key]

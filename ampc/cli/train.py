@@ -41,6 +41,12 @@ def command(
     ] = None,
     seed: Annotated[int | None, _batches("For shuffling and dropout (0).")] = None,
     eval_every: Annotated[int | None, _batches("Steps between evaluations (an epoch).")] = None,
+    use_fp16_test: Annotated[
+        bool | None,
+        typer.Option(
+            help="Evaluate in the step's precision, not fp32 (on).", rich_help_panel="Batches"
+        ),
+    ] = None,
     lr: Annotated[float | None, _rate("Replaces the step's learning rate.", "RATE")] = None,
     schedule: Annotated[str | None, _rate("constant, linear, cosine or step.", "NAME")] = None,
     warmup_steps: Annotated[int | None, _rate("Rise to the rate over N steps.")] = None,
@@ -91,6 +97,7 @@ def command(
                     shuffle=shuffle,
                     seed=seed,
                     eval_every=eval_every,
+                    use_fp16_test=use_fp16_test,
                     checkpoint_every=checkpoint_every,
                     lr=lr,
                     schedule=schedule,

@@ -96,7 +96,8 @@ def read_pipeline(
 
 
 def _with_paths(name: str, options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    paths = [key for key, found in find_pass(name).options.items() if found.files]
+    known = find_pass(name).options
+    paths = [key for key, found in known.items() if found.names_files(options.get(key))]
     return {key: _located(item, folder) if key in paths else item for key, item in options.items()}
 
 

@@ -23,6 +23,8 @@ from ampc.step.state_file import raw_bytes
 from ampc.support.errors import AmpcError, one_line
 
 METADATA_KEY = "ampc.forward"
+LOSS_KEY = "ampc.loss"
+"""Holds, packed likewise, the fp32 nodes that lead from the forward model to the loss."""
 
 _EMBEDDED_BYTES = 64 * 2**20
 

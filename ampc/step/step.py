@@ -131,7 +131,7 @@ class Step:
         It has only the inputs that it reads.
         """
         model = copy_model(self.model)
-        for key in (METADATA_KEY, forward.METADATA_KEY):
+        for key in (METADATA_KEY, forward.METADATA_KEY, forward.LOSS_KEY):
             model.metadata_props.pop(key, None)
         named = values_by_name(model.graph)
         named |= {name: make_input(model.graph, named[name]) for name in inputs}

@@ -9,8 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ampc.data.feeds import Feeds, conform
-from ampc.graph.tensors import Array
-from ampc.step.manifest import Manifest, Objective
+from ampc.step.manifest import Manifest
 from ampc.support.errors import AmpcError
 
 Batches = Mapping[str, Any] | Iterable[Mapping[str, Any]]
@@ -32,8 +31,6 @@ def prepared(feeds: Any, inputs: Sequence[ir.Value], manifest: Manifest) -> Feed
             raise AmpcError(f"the input {name!r} is not a numeric tensor, which training needs")
     if not row_count(batch, manifest):
         raise AmpcError("the batch has no rows")
-    if manifest.objective and manifest.objective.labels in batch:
-        check_labels(batch[manifest.objective.labels], manifest.objective)
     return batch
 
 
@@ -41,18 +38,3 @@ def row_count(batch: Feeds, manifest: Manifest) -> int:
     """The length of the labels, or else of the first input that has one."""
     names = [manifest.objective.labels, *batch] if manifest.objective else batch
     return next((len(batch[name]) for name in names if name in batch and batch[name].ndim), 1)
-
-
-def check_labels(labels: Array, objective: Objective) -> None:
-    """A GPU reads past the last class without a word, and counts negative labels from the end."""
-    if objective.classes is None or labels.dtype.kind not in "iu":
-        return
-    outside = labels[(labels < 0) | (labels >= objective.classes)]
-    if (wrong := outside[outside != objective.ignore_index]).size:
-        ignored = (
-            "" if objective.ignore_index is None else f", or {objective.ignore_index} to ignore"
-        )
-        raise AmpcError(
-            f"{objective.labels!r} holds {wrong[0]}, but the model has {objective.classes} "
-            f"classes: labels run from 0 to {objective.classes - 1}{ignored}"
-        )

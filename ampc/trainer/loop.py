@@ -18,7 +18,8 @@ from ampc.step.checkpoint import FILE_NAME
 from ampc.step.step import Step
 from ampc.support.errors import AmpcError
 from ampc.support.files import signals_deferred
-from ampc.trainer.batches import Batches, check_labels
+from ampc.trainer.batches import Batches
+from ampc.trainer.labels import check_labels
 from ampc.trainer.overflow import reason_to_stop
 from ampc.trainer.ranks import Ranks
 from ampc.trainer.run_log import RunLog
@@ -209,7 +210,9 @@ class Loop:
             size = -(-self.batch_size // self._piece_count)
             pieces = data.pieces(data.order(0, None), -(-data.usable_rows // size))
             own = pieces[self.ranks.rank :: self.ranks.size]
-            self.evaluation = self.trainer.evaluate(map(data.take, own))
+            self.evaluation = self.trainer.evaluate(
+                map(data.take, own), use_fp16_test=self.settings.use_fp16_test
+            )
         return self.evaluation
 
     def _explain(self, reason: str, rows: Array) -> str:

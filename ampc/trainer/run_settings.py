@@ -31,6 +31,7 @@ class RunSettings:
     shuffle: bool | None = None
     seed: int | None = None
     eval_every: int | None = None
+    use_fp16_test: bool = True
     checkpoint_every: int = 500
     lr: float | None = None
     schedule: str | None = None
@@ -45,8 +46,9 @@ class RunSettings:
         for name in ("steps", "seed", *counts):
             if getattr(self, name) is not None:
                 require_count(name.replace("_", "-"), getattr(self, name), int(name in counts))
-        if not isinstance(self.shuffle, bool | None):
-            raise AmpcError(f"shuffle must be true or false, not {self.shuffle!r}")
+        for name in ("shuffle", "use_fp16_test"):
+            if not isinstance(given := getattr(self, name), bool | None):
+                raise AmpcError(f"{name} must be true or false, not {given!r}")
 
     @classmethod
     def gather(cls, config: Path | None, **flags: Any) -> RunSettings:

@@ -31,7 +31,7 @@ from ampc.graph.tensors import FLOAT
 from ampc.rewrite.legalize import write_out_unsupported
 from ampc.rewrite.pieces import limit_pieces
 from ampc.runtime.devices import Device
-from ampc.step.manifest import STEP_COUNT, Manifest
+from ampc.step.manifest import STEP_COUNT, Manifest, Objective
 from ampc.step.step import Step
 from ampc.training.losses import targets
 
@@ -92,7 +92,9 @@ def evaluation(step: Step) -> ir.Model:
     model = step.cut(map(name_of, step.model.graph.outputs))
     wanted = [name for name in (manifest.loss, manifest.denominator) if name]
     if objective is not None and objective.has_classes:
-        wanted.append(_hit_counts(model, manifest))
+        named = values_by_name(model.graph)
+        scores, labels = named[objective.prediction], named[objective.labels]
+        wanted.append(name_of(hit_counts(model, objective, scores, labels)))
     for name, stand_in in manifest.at_inference.items():
         _substitute(model, name, stand_in)
     switch_to_inference(model)
@@ -113,11 +115,12 @@ def _substitute(model: ir.Model, name: str, stand_in: str) -> None:
         set_inputs(node, [new.value])
 
 
-def _hit_counts(model: ir.Model, manifest: Manifest) -> str:
-    objective, b = manifest.objective, Builder(model, prefix="ampc/accuracy")
-    assert objective is not None
-    named = values_by_name(model.graph)
-    scores, labels = b.wrap(named[objective.prediction]), b.wrap(named[objective.labels])
+def hit_counts(
+    model: ir.Model, objective: Objective, prediction: ir.Value, given: ir.Value
+) -> ir.Value:
+    """Add the output ``HITS``, for a prediction and its labels."""
+    b = Builder(model, prefix="ampc/accuracy")
+    scores, labels = b.wrap(prediction), b.wrap(given)
     guessed = b.ArgMax(scores.cast(FLOAT), axis=objective.class_axis, keepdims=0)
     if labels.dtype.is_floating_point():  # a probability for each class
         labels = b.ArgMax(labels.cast(FLOAT), axis=-1, keepdims=0)
@@ -126,7 +129,7 @@ def _hit_counts(model: ir.Model, manifest: Manifest) -> str:
     counted = b.Equal(labels, labels) if ignored is None else ~b.Equal(labels, ignored)
     masks = (b.Equal(guessed, labels) & counted, counted)
     counts = [b.ReduceSum(b.Reshape(mask.cast(FLOAT), [-1])) for mask in masks]
-    return b.output(b.Concat(*counts, axis=0), HITS).name
+    return b.output(b.Concat(*counts, axis=0), HITS).value
 
 
 def switch_to_inference(model: ir.Model) -> None:

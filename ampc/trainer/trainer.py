@@ -32,10 +32,14 @@ from ampc.trainer import step_graphs
 from ampc.trainer.averaging import Average, Part, mean_loss
 from ampc.trainer.batches import Batches, each_batch, prepared, row_count
 from ampc.trainer.export import trained_model
+from ampc.trainer.fp32_evaluation import fp32_evaluation
+from ampc.trainer.labels import LabelChecks, shape_graph
 from ampc.trainer.overflow import diagnose
 from ampc.trainer.ranks import Ranks
 
 Buffers = dict[str, Buffer]
+
+_IN_FP32 = "the evaluation in fp32"
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,8 @@ class Trainer:
             )
             self.device = self._device.name
             self._data_inputs = self._step.data_inputs
+            self._said: set[str] = set()
+            self._label_checks = LabelChecks(self._step, self._say_once)
             self._kept_on_overflow = step_graphs.kept_on_overflow(self._manifest)
             self.emulated = self._device.emulates and is_low
             self.schedule = self._step.schedule if schedule is None else schedule
@@ -216,12 +222,18 @@ class Trainer:
         fetched = executor.run_bound(inputs, {}, tensors)
         return {name: parameters[name].view(fetched[s.tensor], s) for name, s in spans.items()}
 
-    def evaluate(self, feeds: Batches) -> Evaluation:
-        """The loss over one batch or many, with Dropout off and running statistics in use."""
+    def evaluate(self, feeds: Batches, *, use_fp16_test: bool = True) -> Evaluation:
+        """The loss over one batch or many, with Dropout off and running statistics in use.
+
+        It is computed in the step's precision, or in fp32 if ``use_fp16_test`` is false.
+        """
         parts, hits, rows = [], np.zeros(2), 0
         with self._ranks.together():
-            executor = self._executor("the evaluation", step_graphs.evaluation)
-            inputs = [value for value in executor.inputs if value.name not in self._step.state]
+            if use_fp16_test or self._manifest.level == "O0":
+                executor = self._executor("the evaluation", step_graphs.evaluation)
+            else:
+                executor = self._executor(_IN_FP32, lambda s: fp32_evaluation(s, self._weights()))
+            inputs = [value for value in self._data_inputs if value.name in executor.input_names]
             extra = [step_graphs.HITS] if step_graphs.HITS in executor.output_names else []
             for given in each_batch(feeds):
                 batch = self._prepared(given, inputs)
@@ -270,12 +282,15 @@ class Trainer:
         return progress.notes
 
     def _trained_model(self, source: ModelSource | None) -> ir.Model:
+        return trained_model(self._step, self._weights(), source)
+
+    def _weights(self) -> dict[str, Array]:
+        """The state that the forward model stores."""
         manifest = self._manifest
         needed = {p.state for p in manifest.parameters.values()} | {*manifest.statistics.values()}
-        state = {
+        return {
             name: convert_array(self._read(name), self._step.state[name].dtype) for name in needed
         }
-        return trained_model(self._step, state, source)
 
     def _allocate(self) -> Buffers:
         return {
@@ -299,6 +314,7 @@ class Trainer:
         current, spare = dict(now.spare), dict(now.current)
         for name in self._kept_on_overflow if found_inf else ():
             current[name], spare[name] = spare[name], current[name]
+        self._executors.pop(_IN_FP32, None)  # it stores the weights
         applied = self.applied_steps + (not found_inf)
         progress = Progress(self.steps + 1, applied, self.seed)
         loss_scale = current[scale].number() if scale else 1.0
@@ -336,6 +352,8 @@ class Trainer:
         with_rows = [(own, settings) for own, settings in gathered if own]
         if not with_rows:
             raise AmpcError("a step needs at least one batch")
+        if (why := self._manifest.unsplittable) and sum(len(own) for own, _ in with_rows) > 1:
+            self._say_once(f"splitting a batch over micro-batches or ranks changes the loss: {why}")
         if self._ranks.size > 1:
             average.join(self._ranks, [own for own, _ in gathered])
         fetched = second.run_bound(state | average.means | with_rows[0][1], outputs, flag)
@@ -351,7 +369,22 @@ class Trainer:
         return float(fetched[manifest.loss].item()), float(weight)
 
     def _prepared(self, feeds: Any, inputs: Sequence[ir.Value]) -> dict[str, Any]:
-        return prepared(feeds, inputs, self._manifest)
+        batch = prepared(feeds, inputs, self._manifest)
+        self._label_checks.check(batch, self._measure_shape)
+        return batch
+
+    def _measure_shape(self, name: str, batch: Feeds) -> tuple[int, ...] | None:
+        executor = self._executor(f"the model as far as {name!r}", lambda s: shape_graph(s, name))
+        inputs = self._now.current | batch
+        if not executor.input_names <= inputs.keys():  # evaluation needs no input for Dropout
+            return None
+        (shape,) = executor.run_bound(inputs, {}, executor.output_names).values()
+        return tuple(shape.tolist())
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said and self._ranks.leads:
+            self._said.add(message)
+            warnings.warn(message, AmpcWarning, stacklevel=4)
 
     def _read(self, name: str) -> Array:
         return self._now.current[name].read()

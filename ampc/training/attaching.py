@@ -20,7 +20,7 @@ from ampc.training.draft import Draft
 from ampc.training.importers import roles
 from ampc.training.importers.adopt import adopt_backward, own_output
 from ampc.training.importing import Imported
-from ampc.training.loss_model import append_loss_model
+from ampc.training.loss_model import append_loss_model, extract_loss
 from ampc.training.stopping import stop_gradients
 from ampc.training.weighing import Weighing
 
@@ -35,6 +35,12 @@ def attach_loss(
     """Write out the loss and the norms, and leave as outputs all that ``draft`` names."""
     graph, b = model.graph, Builder(model, prefix="training")
     objective = _objective(imported, options)
+    in_forward = values_by_name(draft.forward.graph)
+    given = {
+        value: name
+        for name, value in values_by_name(graph).items()
+        if name in in_forward and (value.producer() or name in draft.changing)
+    }
     if imported.loss_model is not None:
         draft.loss = append_loss_model(model, imported.loss_model).name
     if options.stop_gradient:
@@ -52,6 +58,7 @@ def attach_loss(
     prune(graph)
 
     _write_loss(model, draft, objective, options, bool(gradients), warn)
+    draft.loss_graph = _loss_graph(model, draft, given)
     pending = batch_norm.decompose_norms(model)
     named = values_by_name(graph)
     draft.kept_outputs = tuple(name for name in others if name not in roots)
@@ -87,6 +94,13 @@ def attach_loss(
     meta = model.meta
     meta[marks.PARAMETERS] = () if draft.own_update else tuple(draft.parameters)
     meta[marks.ANY_TYPE_OUTPUTS] = tuple(n for n in prediction if n not in draft.kept_outputs)
+
+
+def _loss_graph(model: ir.Model, draft: Draft, given: dict[ir.Value, str]) -> ir.Model:
+    """For evaluation in fp32. ``given`` has the names that values have in the forward model."""
+    scored = (draft.objective.prediction, draft.objective.labels) if draft.objective else ()
+    outputs = [name for name in (draft.loss, draft.denominator, *scored) if name]
+    return extract_loss(model, outputs, {name_of(v): name for v, name in given.items() if v.graph})
 
 
 def _objective(imported: Imported, options: AttachLoss) -> Objective | None:

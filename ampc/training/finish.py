@@ -28,6 +28,8 @@ def finish_step(step: Step, draft: Draft) -> None:
     digests = {name: forward.digest(tensor) for name, tensor in weights.items()}
     frozen = forward.locate(weights, digests, model)
     model.metadata_props[forward.METADATA_KEY] = forward.pack(draft.forward, {*changing, *frozen})
+    if draft.loss_graph is not None:
+        model.metadata_props[forward.LOSS_KEY] = forward.pack(draft.loss_graph, ())
     step.originals = {name: weights[name] for name in frozen}
     step.not_trained = draft.frozen
     step.manifest = dataclasses.replace(

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterable, Mapping
+
 import onnx_ir as ir
 
 from ampc.autodiff.copying import Copies, copy_nodes
 from ampc.graph.builder import Builder, Tensor
-from ampc.graph.edit import copy_model, fresh_name, keep_outputs
+from ampc.graph.edit import copy_model, fresh_name, keep_outputs, make_input
 from ampc.graph.io.load import ModelSource, load_model
 from ampc.graph.normalize import normalize
-from ampc.graph.query import graphs, name_of, nodes, values, values_by_name
+from ampc.graph.query import ancestors, graphs, name_of, nodes, reads, values, values_by_name
 from ampc.graph.shapes.declared import declared_dims
 from ampc.graph.shapes.dims import Dim, dims_of
 from ampc.graph.shapes.inference import infer_model
@@ -17,6 +20,8 @@ from ampc.graph.tensors import FLOATS, dtype_name
 from ampc.support.errors import AmpcError, listing
 from ampc.support.options.training import DEFAULT_LOSS
 from ampc.training.losses import NOTES
+
+_SOURCES = "ampc.sources"
 
 
 def read_loss_model(source: ModelSource) -> ir.Model:
@@ -66,8 +71,21 @@ def outputs_read(loss: ir.Model, model: ir.Model) -> tuple[str, ...]:
 
 
 def append_loss_model(model: ir.Model, loss: ir.Model) -> Tensor:
-    """Copy in the nodes of ``loss``, which is at the model's opset. Its weights are constants."""
-    loss, named = copy_model(loss), values_by_name(model.graph)
+    """Its weights become constants. Returns its loss, which is now an output."""
+    (result,) = graft(model, loss, {}).values()
+    b = Builder(model, prefix="loss", notes=NOTES)
+    output = b.output(b.wrap(result), DEFAULT_LOSS)
+    infer_model(model)
+    return output
+
+
+def graft(model: ir.Model, loss: ir.Model, wiring: Mapping[str, ir.Value]) -> dict[str, ir.Value]:
+    """Copy in the nodes of ``loss``, which is at the model's opset, and return its outputs.
+
+    Each input reads what ``wiring`` says, or else the value of its name, or else is a new input.
+    """
+    loss, named = copy_model(loss), values_by_name(model.graph) | dict(wiring)
+    names = list(map(name_of, loss.graph.outputs))
     b = Builder(model, prefix="loss", notes=NOTES)
     for domain, version in loss.opset_imports.items():
         model.opset_imports.setdefault(domain, version)
@@ -88,10 +106,38 @@ def append_loss_model(model: ir.Model, loss: ir.Model) -> Tensor:
         for value in node.outputs:
             value.shape = None  # its symbols mean nothing in the other model
     copy_nodes(b, loss.graph, copies)
-    (result,) = loss.graph.outputs
-    output = b.output(b.wrap(copies.get(result) or result), DEFAULT_LOSS)
-    infer_model(model)
-    return output
+    return {
+        n: copies.get(value) or value for n, value in zip(names, loss.graph.outputs, strict=True)
+    }
+
+
+def extract_loss(model: ir.Model, outputs: Iterable[str], given: Mapping[str, str]) -> ir.Model:
+    """A loss model for ``outputs``, cut from ``model`` where it reads the forward model.
+
+    ``given`` has, for each value that the forward model computes too, its name there.
+    """
+    loss = copy_model(model)
+    named = values_by_name(loss.graph)
+    results = [named[name] for name in outputs]
+    members = ancestors(results, stop=lambda value: value.name in given)
+    read = dict.fromkeys(
+        [*results, *(v for node in loss.graph if node in members for v in reads(node))]
+    )
+    sources = {name_of(value): given[name_of(value)] for value in read if value.name in given}
+    named |= {name: make_input(loss.graph, named[name]) for name in sources}
+    keep_outputs(loss.graph, (named[name] for name in outputs))
+    for value in values(loss.graph):
+        if value.const_value is None and (dims := dims_of(value)) is not None:
+            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in dims])
+    loss.metadata_props.clear()
+    loss.metadata_props[_SOURCES] = json.dumps(sources)
+    return loss
+
+
+def sources_of(loss: ir.Model) -> dict[str, str]:
+    """By the input of an extracted loss, the value of the forward model that it stands for."""
+    sources: dict[str, str] = json.loads(loss.metadata_props[_SOURCES])
+    return sources
 
 
 def _named_sizes(loss: ir.Model, named: dict[str, ir.Value]) -> dict[object, Dim]:

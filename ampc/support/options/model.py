@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ class Option:
     """Takes the place of that check, for an option that has several spellings."""
     files: Literal["one", "several"] | None = None
     """It names files. In a TOML file, they are relative to that file."""
+    file_suffix: str | None = None
+    """It names one file if it ends so, and something else if not."""
     flag: str | None = None
     """Where it is not the option's name."""
     metavar: str | None = None
@@ -42,6 +45,13 @@ class Option:
         while (origin := typing.get_origin(kind)) not in (None, tuple, dict):
             kind = typing.get_args(kind)[0]
         return origin or kind
+
+    def names_files(self, value: Any) -> bool:
+        suffix, is_text = self.file_suffix, isinstance(value, str)
+        is_file = isinstance(value, os.PathLike) or (
+            is_text and value.lower().endswith(suffix or ())
+        )
+        return bool(self.files or (suffix and is_file))
 
     def check(self, value: Any, name: str) -> Any:
         """The value as a pass gets it. None stands for the default."""

@@ -13,8 +13,10 @@ from ampc.support.config import as_names, as_table
 from ampc.support.errors import AmpcError, require_count, require_number
 from ampc.support.options import precision
 from ampc.support.options.model import option
+from ampc.support.scripts import split_reference
 
 DEFAULT_LOSS = "loss"
+MODEL_SUFFIX = ".onnx"
 
 # The scale and its ratios are float32 numbers in a step, and must hold once rounded to that.
 _SMALLEST, _LARGEST = 2.0**-126, (2 - 2.0**-23) * 2.0**127
@@ -65,6 +67,7 @@ class ImportTraining:
         "A tensor; cross_entropy:, causal_lm:, mse:, l1: or bce_with_logits: and an output; "
         "or a second model's .onnx file.",
         read=_loss,
+        file_suffix=MODEL_SUFFIX,
         metavar="LOSS",
     )
     weights: Any = _model(
@@ -106,6 +109,32 @@ class AttachLoss:
     )
     stop_gradient: tuple[str, ...] = _model(
         (), "Tensors or nodes that pass no gradient back.", read=as_names, metavar="GLOB"
+    )
+
+
+@dataclass(frozen=True)
+class CheckLabels:
+    data: Any = option(None, "Batches with labels.", files="several", metavar="FEEDS...")
+
+
+def _callbacks(value: Any, name: str) -> tuple[Any, ...]:
+    items = tuple(value) if isinstance(value, list | tuple) else (value,)
+    for item in items:
+        is_text = isinstance(item, str | os.PathLike)
+        if not (callable(item) or (is_text and all(split_reference(os.fspath(item))))):
+            raise AmpcError(f"{name} must be functions or FILE.py:NAME, not {item!r}")
+    return items
+
+
+@dataclass(frozen=True)
+class CallBack:
+    callbacks: Any = _model(
+        (),
+        "A function of each parameter's name and gradient, which may replace that.",
+        read=_callbacks,
+        files="several",
+        flag="--callback",
+        metavar="FILE.py:NAME",
     )
 
 
