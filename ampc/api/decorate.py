@@ -38,9 +38,11 @@ from ampc.training.weights import Weights
 
 _TO_GRADIENTS: tuple[str, ...] = (
     "normalize", "loss", "fuse", "select-masks", "legalize", "backward", "simplify", "scale-loss",
-    "calibrate", "classify", "place", "check-gradients", "cast",
+    "call-back", "calibrate", "check-labels", "classify", "place", "check-gradients", "cast",
 )  # fmt: skip
 _FOR_LOWERING = ("fuse", "select-masks", "calibrate", "check-gradients")
+_ONLY_WITH = {"call-back": "callbacks", "check-labels": "data"}
+"""The passes that have nothing to do without an option."""
 
 
 def decorate(
@@ -107,7 +109,7 @@ class Amp:
     def minimize(
         self,
         model: ModelSource,
-        loss: str = DEFAULT_LOSS,
+        loss: str | ModelSource = DEFAULT_LOSS,
         weights: Weights | None = None,
         **options: Any,
     ) -> Step:
@@ -119,7 +121,7 @@ class Amp:
     def backward(
         self,
         model: ModelSource,
-        loss: str = DEFAULT_LOSS,
+        loss: str | ModelSource = DEFAULT_LOSS,
         weights: Weights | None = None,
         **options: Any,
     ) -> Gradients:
@@ -148,9 +150,13 @@ class Amp:
         self._warn(context.warnings[known:])
         return finished_step(result, self.cautions)
 
+    def apply_optimize(self, gradients: Gradients) -> Step:
+        """PaddlePaddle's other name for ``apply_gradients``."""
+        return self.apply_gradients(gradients)
+
     def pipeline(
         self,
-        loss: str = DEFAULT_LOSS,
+        loss: str | ModelSource = DEFAULT_LOSS,
         weights: Weights | None = None,
         *,
         train: Sequence[str] = (),
@@ -184,7 +190,8 @@ class Amp:
         given["placement"] = self.placement
         if "tolerance" in given and not given.get("probe", True):
             raise AmpcError("--no-probe never runs the model, so it cannot check a --tolerance")
-        names = _TO_GRADIENTS
+        idle = [name for name, option in _ONLY_WITH.items() if option not in given]
+        names = tuple(name for name in _TO_GRADIENTS if name not in idle)
         if self.settings.level == "O0":
             names = tuple(name for name in names if name not in _FOR_LOWERING)
         settings = self._settings(default_target(given.get("device", "auto")))

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from ampc.data.remembered import Remembered
 from ampc.graph.query import name_of
 from ampc.passes import facts
 from ampc.passes.context import Context
@@ -19,10 +20,12 @@ def run(context: Context, options: CheckLabels) -> bool:
     from ampc.data.feeds import read_batches, required_inputs
     from ampc.trainer.labels import Labels
 
-    model = context.model
+    model, data = context.model, options.data
+    if isinstance(data, Remembered) and data.first:  # 'calibrate' has read it
+        data = data.first
     inputs = [v for v in required_inputs(model.graph.inputs) if name_of(v) not in draft.state]
     try:
-        batch = next(read_batches(options.data, inputs))
+        batch = next(read_batches(data, inputs))
     except AmpcError:  # data need not hold labels, and 'calibrate' reports its other faults
         return False
     if mistake := Labels(model, objectives, {}).shift_mistake(batch):

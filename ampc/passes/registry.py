@@ -15,9 +15,9 @@ from ampc.support.options.model import Option, options_of
 
 BUILT_IN = (
     "normalize", "loss", "import-training", "choose-parameters", "attach-loss", "fuse",
-    "select-masks", "legalize", "backward", "simplify", "scale-loss", "calibrate", "measure-ranges",
-    "classify", "place", "apply-plan", "meet-tolerance", "check-gradients", "cast", "update",
-    "clean", "finish-step", "measure",
+    "select-masks", "legalize", "backward", "simplify", "scale-loss", "call-back", "calibrate",
+    "check-labels", "measure-ranges", "classify", "place", "apply-plan", "meet-tolerance",
+    "check-gradients", "cast", "update", "clean", "finish-step", "measure",
 )  # fmt: skip
 """Each is defined in the module of its name, which is imported when the pass is first needed."""
 

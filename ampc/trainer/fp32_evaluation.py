@@ -51,8 +51,8 @@ def fp32_evaluation(step: Step, state: Mapping[str, Array]) -> ir.Model:
     b, outputs = Builder(model, prefix="ampc/evaluation"), []
     for name in filter(None, (manifest.loss, manifest.denominator)):
         outputs.append(b.Identity(results[name]).value)
-        if name in named:
-            hand_over_name(model, named[name], outputs[-1], "/given")
+        if namesake := values_by_name(graph).get(name):
+            hand_over_name(model, namesake, outputs[-1], "/given")
         outputs[-1].name = name
     if objective is not None and objective.has_classes:
         scores, labels = results[objective.prediction], results[objective.labels]

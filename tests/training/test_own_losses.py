@@ -21,8 +21,8 @@ MASKED = (
 
 def with_loss(tail):
     model = parse(f"""g (float[b, 3, 4] x, int64[b, 3] labels, float[b, 3] mask) => (float loss)
-        <float one = {{1}}, int64[1] last = {{-1}}, int64[1] first = {{0}}, int64[2] flat = {{-1, 12}},
-         float[4] k = {{1, 2, 3, 4}}> {{ y = MatMul(x, w) {tail} }}""")
+        <float one = {{1}}, int64[1] last = {{-1}}, int64[1] first = {{0}},
+         int64[2] flat = {{-1, 12}}, float[4] k = {{1, 2, 3, 4}}> {{ y = MatMul(x, w) {tail} }}""")
     return with_weights(model, w=(4, 4))
 
 
@@ -114,7 +114,7 @@ def test_a_second_model_is_the_loss_and_export_leaves_it_out(tmp_path):
         ("l (float[r, 5] y) => (float c) { c = ReduceSum<keepdims=0>(y) }", "takes 'y' as"),
         ("l (float[r, 3] y) => (float[r, 3] c) { c = Abs(y) }", "must be one float"),
         (
-            "l (float[r, 3] y, float[4, 3] w) => (float[r, 3] a, float[4, 3] b) { a = Abs(y) b = Abs(w) }",
+            "l (float[r, 3] y) => (float[r, 3] a, float[r, 3] b) { a = Abs(y) b = Neg(y) }",
             "one output",
         ),
     ],
@@ -146,6 +146,6 @@ def test_evaluation_in_fp32_follows_the_weights(model, loss, batch, level, tmp_p
     trainer.step(batch)
     exact = trainer_of(model(), loss(), weights=trainer.parameters()).evaluate(batch)
     after = trainer.evaluate(batch, use_fp16_test=False)
-    assert (after.loss, after.accuracy) == pytest.approx((exact.loss, exact.accuracy), rel=1e-6)
+    assert (after.loss, after.accuracy) == (pytest.approx(exact.loss, rel=1e-6), exact.accuracy)
     assert trainer.evaluate(batch).loss != pytest.approx(exact.loss, rel=1e-6)
     assert after.loss < before.loss
