@@ -164,6 +164,7 @@ def class_losses(graph: ir.Graph, loss: ir.Value) -> dict[ir.Node, Objective]:
         makers = ancestors([labels])
         read = [labels, *(value for maker in makers for value in operands(maker))]
         is_fed = any(value.is_graph_input() and value.dtype not in FLOATS for value in read)
+        is_fed = is_fed and len(dims_of(scores) or (0, 0)) > 1
         if is_fed and not any(op_name(n) in ops.HEAVY or ops.is_random(n) for n in makers):
             names, ignored = (name_of(scores), name_of(labels)), attribute(node, "ignore_index")
             objective = Objective(CROSS_ENTROPY, *names, ignored, class_axis=1)

@@ -16,7 +16,7 @@ OP_LISTS = options_of(precision.Lists)
 _REWRITING = (rewriting.Fuse, rewriting.SelectMasks, rewriting.Legalize)
 _PLANNING = (precision.Classify, precision.Place, precision.ApplyPlan, precision.MeetTolerance)
 _MEASURING = (precision.Calibrate, precision.CheckGradients)
-_LOSS = (training.ImportTraining, training.ChooseParameters, training.AttachLoss)
+_LOSS = (training.ImportTraining, training.ChooseParameters, training.AttachLoss, training.CallBack)
 
 _CONVERTING = (rewriting.Normalize, precision.Calibrate, *_REWRITING, *_PLANNING, precision.Measure)
 
