@@ -47,6 +47,7 @@ def test_cuda_takes_the_step(null_device, case):
     assert null_device.call(run, case, "cuda", "cuda")[0] == "cuda"
 
 
+@pytest.mark.slow
 @pytest.mark.webgpu
 @pytest.mark.parametrize("case", CASES)
 def test_webgpu_agrees_with_its_emulation(case):

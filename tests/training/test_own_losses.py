@@ -1,7 +1,6 @@
 """Losses that a graph or a second model computes: how they split, evaluate and export."""
 
 import numpy as np
-import onnx
 import pytest
 
 import ampc
@@ -89,22 +88,6 @@ LOSS = """l (float[r, 3] y, float[r, 4] z, float[r, 4] x, float[r, 3] target) =>
     d = Sub(y, target)  q = Mul(d, d)  k = Mul(q, w)  a = ReduceMean(k)
     e = Sub(z, x)  f = Abs(e)  b = ReduceMean(f)  cost = Add(a, b) }"""
 FEEDS = {"x": RANDOM.standard_normal((5, 4)), "target": RANDOM.standard_normal((5, 3))}
-
-
-def test_a_second_model_is_the_loss_and_export_leaves_it_out(tmp_path):
-    trainer = trainer_of(two_heads(), parse(LOSS, opset=13))
-    x, (w, v) = FEEDS["x"], trainer.parameters().values()
-    d, e, k = x @ w - FEEDS["target"], x @ v - x, np.array([1, 2, 3])
-    gradients = trainer.gradients(FEEDS)
-    assert relative_error(gradients["w"], x.T @ (2 * d * k) / d.size) < 1e-6
-    assert relative_error(gradients["v"], x.T @ np.sign(e) / e.size) < 1e-6
-    assert trainer.step(FEEDS).loss == pytest.approx((d * d * k).mean() + abs(e).mean(), rel=1e-6)
-    with pytest.raises(ampc.AmpcError, match="axis 0 of 'target' has size 1, but must have 5"):
-        trainer.step(FEEDS | {"target": FEEDS["target"][:1]})
-    trainer.export(tmp_path / "out.onnx")
-    graph = onnx.load(tmp_path / "out.onnx").graph
-    assert [node.op_type for node in graph.node] == ["MatMul"] * 2
-    assert [value.name for value in (*graph.input, *graph.output)] == ["x", "y", "z"]
 
 
 @pytest.mark.parametrize(

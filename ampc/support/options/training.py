@@ -42,7 +42,9 @@ def _int32(value: Any, name: str, least: int = 1) -> int:
 def _loss(value: Any, name: str) -> Any:
     if isinstance(value, str | os.PathLike) or hasattr(value, "graph") or hasattr(value, "nodes"):
         return value
-    raise AmpcError(f"{name} must be a tensor's name or KIND:OUTPUT, or a model, not {value!r}")
+    raise AmpcError(
+        f"{name} must be a tensor's name or KIND:OUTPUT, not {value!r}; or give a model"
+    )
 
 
 def _class_weights(value: Any, name: str) -> tuple[float, ...]:
