@@ -28,6 +28,10 @@ _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 Upgrade = Callable[[Builder, ir.Node], None]
 
 
+RENAMED = {"Scatter": "ScatterElements", "Upsample": "Resize"}
+"""What these ops become in a newer opset."""
+
+
 def opset_of(model: ir.Model) -> int:
     return model.opset_imports[""]
 
@@ -130,11 +134,8 @@ def _top_k(b: Builder, node: ir.Node) -> None:
     set_inputs(node, [node.inputs[0], b.constant([_take(node, "k")]).value])
 
 
-def _rename(op_type: str) -> Upgrade:
-    def upgrade(_: Builder, node: ir.Node) -> None:
-        node.op_type = op_type
-
-    return upgrade
+def _rename(_: Builder, node: ir.Node) -> None:
+    node.op_type = RENAMED[node.op_type]
 
 
 def _resize_coordinates(b: Builder, node: ir.Node) -> None:
@@ -238,11 +239,11 @@ _UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {
     "RoiAlign": [
         (16, lambda _, n: set_attribute(n, "coordinate_transformation_mode", "output_half_pixel"))
     ],
-    "Scatter": [(11, _rename("ScatterElements"))],
+    "Scatter": [(11, _rename)],
     "Slice": [(10, _to_inputs("starts", "ends", "axes"))],
     "Split": [(13, _to_inputs("split")), (18, _split_count)],
     "TopK": [(10, _top_k)],
-    "Upsample": [(9, _to_inputs("scales", dtype=FLOAT)), (10, _rename("Resize")), *_RESIZE],
+    "Upsample": [(9, _to_inputs("scales", dtype=FLOAT)), (10, _rename), *_RESIZE],
     **{op: [(13, _softmax_axis)] for op in _SOFTMAXES},
     **{op: [(13, _to_inputs("axes"))] for op in ("Squeeze", "Unsqueeze")},
     **{f"Reduce{kind}": [(18, _to_inputs("axes"))] for kind in _REDUCTIONS},

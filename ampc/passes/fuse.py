@@ -9,7 +9,7 @@ from ampc.passes.registry import register
 from ampc.precision.rules.added import kept_by_added_rules
 from ampc.rewrite.fuse import fuse, fuse_kernels
 from ampc.rewrite.journal import journal_of
-from ampc.rewrite.rule import FUSE, of_stage
+from ampc.rewrite.rule import FUSE, KERNELS, of_stage
 from ampc.rewrite.simplify.weights import share_weights
 from ampc.support.options.rewriting import Fuse
 from ampc.targets import find_target
@@ -22,6 +22,8 @@ def run(context: Context, options: Fuse) -> bool:
     before = opset_of(model)
     may_raise_opset = not options.keep_opset and target.opsets.raises_to_fuse
     journal = journal_of(model, options.without_rewrites)
+    if options.standard_ops:
+        journal.without.update(r.name for r in of_stage(KERNELS) if not r.is_standard)
     count = fuse(model, target, may_raise_opset, journal)
     for rewrite in of_stage(FUSE):
         if not rewrite.is_built_in and rewrite.name not in journal.without:
@@ -30,8 +32,12 @@ def run(context: Context, options: Fuse) -> bool:
         count += share_weights(model)
     if context.find(facts.IMPORTED) is None:
         dtype = LOW_TYPES[context.settings.dtype]
-        kept = kept_by_added_rules(model, dtype, target, context.find(facts.RANGES))
-        count += fuse_kernels(model, target, dtype, may_raise_opset, journal, kept)
+        ranges = context.find(facts.RANGES)
+        kept, peaks = (
+            kept_by_added_rules(model, dtype, target, ranges),
+            ranges.peaks if ranges else {},
+        )
+        count += fuse_kernels(model, target, dtype, may_raise_opset, journal, kept, peaks)
     if opset_of(model) > before:
         context.note(f"raised the opset from {before} to {opset_of(model)}, for fused ops")
     return count > 0 or opset_of(model) > before

@@ -10,6 +10,7 @@ from ampc.rewrite.journal import journal_of
 from ampc.rewrite.legalize import (
     lacking_kernels,
     raise_for_bfloat16,
+    raise_for_float16,
     raise_to_write_out,
     unsupported,
     write_out,
@@ -29,6 +30,8 @@ def run(context: Context, options: Legalize) -> bool:
             restamp_opset(model, target.opsets.complete)
         if is_bfloat16 and (stopped := raise_for_bfloat16(model, target)):
             context.warn(f"some ops stay fp32 for want of a newer opset: {stopped}")
+        if not is_bfloat16 and settings.level != "O0" and target.opsets.raises_to_fuse:
+            raise_for_float16(model, target)
         raise_to_write_out(model, target)
     if opset_of(model) != before:
         context.note(f"changed the opset from {before} to {opset_of(model)}, which has the kernels")

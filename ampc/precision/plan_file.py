@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from ampc.graph import marks
 from ampc.graph.edit import given_name
+from ampc.graph.opset import RENAMED
 from ampc.graph.query import describe, name_of
 from ampc.graph.tensors import LOW_TYPES, dtype_name, finite_bounds, is_constant, largest
 from ampc.precision.mask_fills import fills_a_mask
@@ -123,7 +124,7 @@ class PlanFile:
     def _decision(self, site: Site) -> Decision | None:
         """A node that a rewrite has made since the plan is low if all that it stands for were."""
         op, decision = self.entries.get(site.key, (None, None))
-        if op == site.op:
+        if op is not None and site.op in (op, RENAMED.get(op)):
             return decision
         former = (self.entries.get(name) for name in _former_results(site))
         found = [entry[1] for entry in former if entry and entry[0] not in ("Cast", "Identity")]

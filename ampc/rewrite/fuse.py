@@ -7,13 +7,14 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from ampc.graph.edit import prune
 from ampc.graph.opset import opset_of
 from ampc.graph.query import nodes, op_name
 from ampc.rewrite.driver import Driver
 from ampc.rewrite.journal import Journal
 from ampc.rewrite.legalize import has_kernel, raise_for
 from ampc.rewrite.match import Scope
-from ampc.rewrite.rule import FUSE, KERNELS, Rewrite, of_stage
+from ampc.rewrite.rule import FOLD, FUSE, KERNELS, Rewrite, of_stage
 from ampc.targets import Target
 
 
@@ -31,6 +32,7 @@ def fuse_kernels(
     may_raise_opset: bool,
     journal: Journal | None = None,
     kept: Mapping[ir.Node, str] | None = None,
+    peaks: Mapping[str, float] | None = None,
 ) -> int:
     """Likewise, for the fusions whose kernels the target has in ``dtype``."""
     opset = opset_of(model)
@@ -40,9 +42,13 @@ def fuse_kernels(
         if (r.is_standard or target.kernels is not None)
         and all(has_kernel(target, op, max(opset, r.opset), dtype) for op in r.builds)
     ]
-    return _sweep(
-        offered, Scope(model, target=target, dtype=dtype, kept=kept or {}), may_raise_opset, journal
+    scope = Scope(model, target=target, dtype=dtype, kept=kept or {}, peaks=peaks or {})
+    count = sum(
+        _sweep(stage, scope, may_raise_opset, journal) for stage in (of_stage(FOLD), offered)
     )
+    if count:
+        prune(model.graph)
+    return count
 
 
 def _sweep(

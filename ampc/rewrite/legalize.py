@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 import onnx_ir as ir
 
 from ampc.graph import ops
-from ampc.graph.opset import HIGHEST_REACHABLE, obstacle, opset_of, raise_opset
+from ampc.graph.opset import HIGHEST_REACHABLE, RENAMED, obstacle, opset_of, raise_opset
 from ampc.graph.query import describe, nodes, op_name
 from ampc.graph.schemas import signature, type_name
 from ampc.graph.tensors import FLOAT
@@ -26,7 +26,7 @@ def losing_kernels(model: ir.Model, target: Target, version: int) -> list[ir.Nod
     current, members = opset_of(model), [node for node in nodes(model.graph) if not node.domain]
     lost = {
         op
-        for op in {node.op_type for node in members} - {"Upsample", "Scatter"}  # these get renamed
+        for op in {node.op_type for node in members} - RENAMED.keys()
         if version > current
         and has_kernel(target, op, current)
         and not has_kernel(target, op, version)
@@ -45,6 +45,18 @@ def raise_for(model: ir.Model, target: Target, versions: Iterable[int]) -> None:
         ):
             raise_opset(model, version)
             return
+
+
+def raise_for_float16(model: ir.Model, target: Target) -> None:
+    """Raise the opset as far as that brings fp16 kernels to ops that have fp32 ones."""
+    current, half = opset_of(model), ir.DataType.FLOAT16
+    versions = range(current, target.opsets.complete + 1)
+    firsts = (
+        next((v for v in versions if has_kernel(target, op, v, half)), current)
+        for op in {node.op_type for node in nodes(model.graph) if not node.domain}
+        if has_kernel(target, op, current)
+    )
+    raise_for(model, target, set(firsts))
 
 
 def raise_for_bfloat16(model: ir.Model, target: Target) -> str | None:

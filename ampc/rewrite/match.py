@@ -12,13 +12,14 @@ import onnx_ir as ir
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.query import attribute, describe, name_of, operands
-from ampc.graph.tensors import scalar_constant
+from ampc.graph.tensors import largest, scalar_constant
 from ampc.rewrite.pattern import Bindings, Pattern, Variable
 from ampc.rewrite.rule import Rewrite
 from ampc.support.errors import AmpcError, did_you_mean
 from ampc.targets import Target
 
 _FARTHEST_SIBLING = 4
+_ROOM = 16
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Scope:
     dtype: ir.DataType = ir.DataType.FLOAT16
     kept: Mapping[ir.Node, str] = field(default_factory=dict)
     """Nodes that must stay as they are, each with the name of the safety rule that says so."""
+    peaks: Mapping[str, float] = field(default_factory=dict)
+    """The largest magnitude that calibration saw in each tensor, by name."""
 
 
 class Match:
@@ -129,6 +132,12 @@ class Match:
         self.successor.meta.clear()
         self.successor.meta.update({**self.root.meta, **(notes or {})})
         return result
+
+    def range_objection(self, value: ir.Value) -> str | None:
+        """Why it must stay a tensor of its own, for the safety rules to see that it is large."""
+        peak = self.scope.peaks.get(name_of(value), 0.0)
+        is_large = peak * _ROOM > largest(self.scope.dtype)
+        return f"{name_of(value)!r} reaches {peak:.3g}, near the type's limit" if is_large else None
 
     def once(self, key: Hashable, build: Callable[[], Tensor]) -> Tensor:
         """A value that this rewrite's later matches in the same graph can use too."""

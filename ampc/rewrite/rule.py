@@ -34,6 +34,8 @@ class Stage:
 
 
 FUSE = Stage("fuse", fuses=True)
+FOLD = Stage("fold", fuses=True)
+"""Constants folded into weights, ahead of ``KERNELS``. Steps do not take these either."""
 KERNELS = Stage("kernels", fuses=True)
 """Fusions for speed alone, into the larger kernels of a target. Steps do not take them."""
 MASKS = Stage("masks")

@@ -222,6 +222,13 @@ NORMS = [
         c=(4,),
         d=(4,),
     ),
+    case(
+        "y = com.microsoft.SkipSimplifiedLayerNormalization<epsilon=0.1>(x, k, s, d)",
+        x=(2, 2, 4),
+        k=(2, 2, 4),
+        s=(4,),
+        d=(4,),
+    ),
     case("y = InstanceNormalization<epsilon=0.1>(x, s, c)", x=(2, 3, 2, 3), s=(3,), c=(3,)),
     case("y = GroupNormalization<num_groups=2>(x, s, c)", x=(2, 4, 3), s=(4,), c=(4,)),
     *(

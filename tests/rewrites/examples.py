@@ -59,7 +59,7 @@ def assert_same(source, model, seed=0, tolerance=2e-5):
 def apply_stage(model, stage, journal):
     if stage is rule.FUSE:
         fuse(model, find_target("cuda"), True, journal)
-    elif stage is rule.KERNELS:
+    elif stage in (rule.FOLD, rule.KERNELS):
         fuse_kernels(model, find_target("cuda"), LOW_TYPES["float16"], True, journal)
     elif stage is rule.MASKS:
         select_masks(model, LOW_TYPES["float16"], journal)
@@ -120,7 +120,66 @@ def masked(fill, scores="x", end="y = Softmax(a)"):
 
 
 # fmt: off
+MATRIX = "u = Constant<value=float[4,4] {1, 2, -1, 0, 3, 1, 0, 2, -2, 1, 1, 1, 0, 0.5, 2, -1}>()"
+ROWS = "s = Shape(z) f = Flatten<axis=2>(z) p = Gemm(f, w, g) b = Reshape(p, s)"
+SUM = "p = MatMul(z, w) b = Add(g, p) t = Add(z, b)"
+PLANES = "hw = Constant<value_ints=[%s]>() m = ReduceMean(image, hw) d = Sub(image, m)"
+PLANES += " q = Mul(d, d) v = ReduceMean(q, hw) e = Add(v, eps) r = Sqrt(e)"
+
+
+def skip_norm(norm, sum_is_read):
+    """Without a bias, a LayerNorm whose sum has no other reader is left to the runtime."""
+    end = f"n = {norm} y = Mul(n, t)" if sum_is_read else f"y = {norm}"
+    plain = [f"a = Exp(z) t = Add(z, a) {end}"]
+    is_left = "Layer" in norm and "Simplified" not in norm and not sum_is_read
+    return Example(
+        [f"{SUM} {end}", f"{ROWS} t = Add(b, z) {end}", *([] if is_left else plain)],
+        [f"a = ReduceMean(z, a0) t = Add(z, a) {end}",
+         f"b = Add(x, g) t = Add(x, b) {end}",
+         f"{SUM} {end}".replace("t = Add", "t = Sub"),
+         *(plain if is_left else [])],
+        tolerance=1e-4)  # fmt: skip
+
+
+def bias_gelu(form, other):
+    return Example(
+        [f'p = MatMul(z, w) b = Add(g, p) y = Gelu<approximate="{form}">(b)',
+         f'{ROWS} y = Gelu<approximate="{form}">(b)',
+         f'b = Gemm<transB=1>(x, w, g) y = Gelu<approximate="{form}">(b)'],
+        [f'b = Add(z, g) y = Gelu<approximate="{other}">(b)',
+         f'b = Add(z, one) y = Gelu<approximate="{form}">(b)',
+         f'a = ReduceMean(z, last) b = Add(a, g) y = Gelu<approximate="{form}">(b)',
+         f'b = Gemm<beta=2.0>(x, w, g) y = Gelu<approximate="{form}">(b)',
+         f'p = Gemm(x, w, g) b = Reshape(p, pairs) y = Gelu<approximate="{form}">(b)',
+         f'b = Add(z, g) a = Gelu<approximate="{form}">(b) y = Add(a, b)'])  # fmt: skip
+
+
 EXAMPLES = {
+    "bias-into-gelu": bias_gelu("none", "tanh"),
+    "bias-into-fast-gelu": bias_gelu("tanh", "none"),
+    "residual-layer-norm": skip_norm("LayerNormalization<epsilon=0.01>(t, g, g)", False),
+    "residual-layer-norm-and-sum": skip_norm("LayerNormalization(t, g)", True),
+    "residual-rms-norm": skip_norm("SimplifiedLayerNormalization<epsilon=0.01>(t, g)", False),
+    "residual-rms-norm-and-sum": skip_norm("SimplifiedLayerNormalization(t, g)", True),
+    "scale-into-weight": Example(
+        [f"{MATRIX} p = MatMul(z, u) b = Add(p, g) y = Mul(g, b)",
+         f"{MATRIX} p = MatMul(z, u) y = Div(p, g)",
+         f"{MATRIX} b = Gemm<alpha=2.0, beta=0.5>(x, u, g) y = Mul(b, half)"],
+        [f"{MATRIX} p = MatMul(z, u) y = Mul(p, half)",
+         f"{MATRIX} p = MatMul(z, u) y = Div(g, p)",
+         f"{MATRIX} p = MatMul(w, u) y = Mul(p, u)",
+         f"{MATRIX} b = Gemm<transB=1>(x, u, g) y = Mul(b, g)",
+         f"{MATRIX} p = MatMul(x, u) b = Add(p, g) y = Mul(b, huge)",
+         f"{MATRIX} p = MatMul(x, u) b = Add(p, g) y = Mul(b, eps)",
+         f"{MATRIX} p = MatMul(x, u) a = Mul(p, g) y = MatMul(a, u)",
+         "p = MatMul(z, w) y = Mul(p, g)"]),
+    "instance-norm-op": Example(
+        [f"{PLANES % '2, 3'} y = Div(d, r)",
+         f"{PLANES % '-1, -2'} n = Div(d, r) c2 = Constant<value=float[2,1,1] {{2, -3}}>()"
+         " s = Mul(n, c2) y = Add(s, c2)",
+         f"{PLANES % '2, 3'} n = Div(d, r) y = Mul(n, two)"],
+        [f"{PLANES % '3'} y = Div(d, r)", f"{PLANES % '0, 2, 3'} y = Div(d, r)",
+         f"{PLANES % '1, 2, 3'} y = Div(d, r)"]),
     "layer-norm": Example(
         [f"{CENTER} q = Pow(d, two) {SPREAD} n = Div(d, r) s = Mul(n, g) y = Add(g, s)",
          f"{CENTER} again = Sub(x, m) q = Mul(d, d) {SPREAD} y = Div(again, r)",

@@ -111,6 +111,14 @@ def skip_layer_norm(op: Forward) -> Gradients:
     return [*normed, total]
 
 
+@expansion("SkipSimplifiedLayerNormalization", domain=_RUNTIME)
+def skip_rms_norm(op: Forward) -> Gradients:
+    b, (x, skip, scale, *_), bias = op.b, op.inputs, op.optional(3)
+    total = x + skip if bias is None else x + skip + bias
+    inverse = 1 / b.Sqrt(b.ReduceMean(total * total, [-1]) + op.attribute("epsilon", 1e-12))
+    return [total * inverse * scale, None, inverse, total]
+
+
 @gradient_rule("BatchNormalization")
 def batch_norm(op: Forward, dy: Tensor) -> Gradients:
     """With stored statistics. The training form is rewritten before differentiation."""

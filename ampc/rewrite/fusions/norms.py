@@ -21,9 +21,13 @@ def _over_root_mean_square(op: Ops, top: Pattern, x: Pattern, epsilon: Pattern) 
     return top / root | top * (op.Pow(guarded, -0.5) | op.Reciprocal(root) | 1 / root)
 
 
-def _layer_norm(op: Ops, x: Pattern, epsilon: Pattern, scale: Pattern, bias: Pattern) -> Pattern:
+def standardized(op: Ops, x: Pattern, epsilon: Pattern) -> Pattern:
     mean = op.ReduceMean(x, ...).named("mean")
-    normal = _over_root_mean_square(op, x - mean, x - mean, epsilon)  # some exports subtract twice
+    return _over_root_mean_square(op, x - mean, x - mean, epsilon)  # some exports subtract twice
+
+
+def _layer_norm(op: Ops, x: Pattern, epsilon: Pattern, scale: Pattern, bias: Pattern) -> Pattern:
+    normal = standardized(op, x, epsilon)
     return normal * scale + bias | normal * scale | normal
 
 

@@ -27,6 +27,7 @@ DECORATE = leaving_out(
 MINIMIZE = leaving_out(
     options_of(*_LOSS, *_REWRITING, rewriting.Simplify, training.Backward, *_MEASURING),
     "keep_opset",  # a step is built at one opset
+    "standard_ops",  # and has no others
     "scaled",  # follows from the loss scale
 )
 CHECK = leaving_out(options_of(precision.Calibrate, precision.Measure), "probe", "headroom")

@@ -28,7 +28,9 @@ class Without:
 
 @dataclass(frozen=True)
 class Fuse(KeepOpset, Without):
-    pass
+    standard_ops: bool = option(
+        False, "Add no op outside the ONNX standard.", flag="--standard-ops"
+    )
 
 
 @dataclass(frozen=True)
