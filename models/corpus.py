@@ -1,4 +1,4 @@
-"""Builds the corpus: eight real fp32 models, with realistic inputs.
+"""Builds the corpus: nine real fp32 models, one of them exported twice, with realistic inputs.
 
     python -m models.corpus FOLDER [NAME...]
 
@@ -62,6 +62,10 @@ PHONEMES = (
     "ðə kwˈɪk bɹˈaʊn fˈɑːks dʒˈʌmps ˌoʊvɚ ðə lˈeɪzi dˈɑːɡ.",  # noqa: RUF001
     "plˈiːz kˈɔːl mˌiː wɛn ðə tɹˈeɪn ɚɹˈaɪvz.",  # noqa: RUF001
 )
+PROMPTS = (
+    ["The lighthouse keeper climbed the stairs at dusk, lit the lamp, and wrote in his log that"],
+    ["The three primary colors of light are", "To bake a loaf of bread at home, you first need to"],
+)
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 TEXT_AXES = {0: "batch", 1: "sequence"}
 AXES = {
@@ -73,14 +77,14 @@ AXES = {
 }
 
 
-def tokenize(repo: str, texts: Sequence[str]) -> Feeds:
-    """One right-padded batch of token ids, with its attention mask."""
+def tokenize(repo: str, texts: Sequence[str], side: str = "right") -> Feeds:
+    """One padded batch of token ids, with its attention mask."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(repo)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    batch = tokenizer(list(texts), padding=True, return_tensors="np")
+    batch = tokenizer(list(texts), padding=True, padding_side=side, return_tensors="np")
     return {key: np.asarray(batch[key], np.int64) for key in ("input_ids", "attention_mask")}
 
 
@@ -140,6 +144,21 @@ def phonemes(repo: str, held_out: bool) -> Feeds:
         # Noise, length, duration noise. Zero noise makes the output repeatable.
         "scales": np.array([0.0, 1.0, 0.0], np.float32),
     }
+
+
+def prompts(repo: str, held_out: bool) -> Feeds:
+    """A decoder's first step: prompts that are padded on the left, and an empty cache."""
+    from transformers import AutoConfig
+
+    feeds, config = tokenize(repo, PROMPTS[held_out], "left"), AutoConfig.from_pretrained(repo)
+    feeds["position_ids"] = np.maximum(feeds["attention_mask"].cumsum(1) - 1, 0)
+    shape = (len(PROMPTS[held_out]), config.num_key_value_heads, 0, config.head_dim)
+    names = cache_names("past_key_values", config.num_hidden_layers)
+    return feeds | dict.fromkeys(names, np.zeros(shape, np.float32))
+
+
+def cache_names(prefix: str, layers: int) -> list[str]:
+    return [f"{prefix}.{layer}.{part}" for layer in range(layers) for part in ("key", "value")]
 
 
 def run(path: Path, feeds: Feeds) -> list[np.ndarray]:
@@ -204,9 +223,76 @@ class Exported:
                 external_data=False,
                 verbose=False,
             )
-        error = np.linalg.norm(run(path, feeds)[0] - expected) / np.linalg.norm(expected)
-        if not error < 1e-3:
-            raise RuntimeError(f"{self.repo}: the export differs from PyTorch by {error:.2e}")
+        require_close(self.repo, run(path, feeds)[0], expected)
+
+
+@dataclass(frozen=True)
+class ExportedWithCache:
+    """A language model that takes its past keys and values, and returns the present ones."""
+
+    repo: str
+    feeds: Callable[[str, bool], Feeds]
+    dynamo: bool
+    """Whether PyTorch's default exporter is used, or the one that is based on TorchScript."""
+
+    def write(self, path: Path) -> None:
+        import torch
+        import transformers
+
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(self.repo)
+
+        class Wrapper(torch.nn.Module):
+            def __init__(self) -> None:
+                super().__init__()
+                self.model = loaded
+
+            def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+                ids, mask, positions, *past = tensors
+                cache = transformers.DynamicCache(config=loaded.config)
+                for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=True):
+                    layer.lazy_initialization(keys, values)
+                    layer.keys, layer.values = keys, values
+                logits = self.model(ids, mask, positions, cache, use_cache=True).logits
+                return [logits, *(t for layer in cache.layers for t in (layer.keys, layer.values))]
+
+        wrapper, feeds = Wrapper().float().eval(), self.feeds(self.repo, True)
+        first = [*map(torch.from_numpy, feeds.values())]
+        # An exporter takes sizes of 0 and 1 for fixed, so it is shown a later step of 3 tokens.
+        axes = [TEXT_AXES, {0: "batch", 1: "total"}, TEXT_AXES]
+        axes += [{0: "batch", 2: "past"}] * (len(feeds) - 3)
+        outputs = ["logits", *cache_names("present", loaded.config.num_hidden_layers)]
+        if self.dynamo:
+            dynamic: dict[str, Any] = {"dynamic_shapes": ([*map(dict, axes)],)}
+        else:
+            grown = {name: {0: "batch", 2: "total"} for name in outputs} | {"logits": TEXT_AXES}
+            dynamic = {"dynamic_axes": dict(zip(feeds, axes, strict=True)) | grown}
+        with torch.no_grad():
+            ids, mask, positions = first[:3]
+            later = [ids[:, -3:], torch.cat([mask, mask[:, -3:]], 1), positions[:, -3:] + 3]
+            later = [tensor.contiguous() for tensor in later] + wrapper(first)[1:]
+            torch.onnx.export(
+                wrapper,
+                (later,),
+                path,
+                input_names=list(feeds),
+                output_names=outputs,
+                opset_version=OPSET,
+                dynamo=self.dynamo,
+                external_data=False,
+                verbose=False,
+                **dynamic,
+            )
+            for tensors in (first, later):
+                arrays = {name: t.numpy() for name, t in zip(feeds, tensors, strict=True)}
+                last = (slice(None), -1)  # what a padded position holds is up to the kernel
+                expected = wrapper(tensors)[0].numpy()
+                require_close(self.repo, run(path, arrays)[0][last], expected[last])
+
+
+def require_close(repo: str, exported: np.ndarray, expected: np.ndarray) -> None:
+    error = np.linalg.norm(exported - expected) / np.linalg.norm(expected)
+    if not error < 1e-3:
+        raise RuntimeError(f"{repo}: the export differs from PyTorch by {error:.2e}")
 
 
 NO_CACHE = {"use_cache": False}
@@ -230,13 +316,19 @@ CORPUS: dict[str, Published | Exported] = {
     ),
     "piper": Published("rhasspy/piper-voices", phonemes, VOICE),
 }
+DECODERS = {
+    "smollm2": ExportedWithCache("HuggingFaceTB/SmolLM2-135M", prompts, dynamo=True),
+    "smollm2-legacy": ExportedWithCache("HuggingFaceTB/SmolLM2-135M", prompts, dynamo=False),
+}
+"""They are judged by what they generate, which the benchmark does in a section of its own."""
+ENTRIES: dict[str, Published | Exported | ExportedWithCache] = {**CORPUS, **DECODERS}
 
 
 def build(name: str, folder: Path) -> None:
     """Each file is checked under another name first, so one that exists is whole."""
     import onnx
 
-    entry = CORPUS[name]
+    entry = ENTRIES[name]
     folder.mkdir(parents=True, exist_ok=True)
     for target in (folder / file for file in FILES if not (folder / file).exists()):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -256,11 +348,11 @@ def build(name: str, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(CORPUS)}")
+    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(ENTRIES)}")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(CORPUS):
-        parser.error(f"unknown model {min(unknown)!r}; choose from {', '.join(CORPUS)}")
-    for name in arguments.names or CORPUS:
+    if unknown := set(arguments.names) - set(ENTRIES):
+        parser.error(f"unknown model {min(unknown)!r}; choose from {', '.join(ENTRIES)}")
+    for name in arguments.names or ENTRIES:
         build(name, arguments.folder / name)
 
 
