@@ -29,11 +29,20 @@ Note = Callable[[str], None]
 _TEST_SET = re.compile(r"test_data_set_\d+")
 _TEST_INPUT = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
 _UNNAMED = "arr_0"  # what numpy.savez calls an array that was given no name
+_SUPPLIED = "ampc.supplied"
 
 
 def required_inputs(inputs: Iterable[ir.Value]) -> list[ir.Value]:
     """The inputs that have no stored default and are not optional."""
-    return [v for v in inputs if v.const_value is None and not isinstance(v.type, ir.OptionalType)]
+    unset = (v for v in inputs if v.const_value is None and _SUPPLIED not in v.meta)
+    return [value for value in unset if not isinstance(value.type, ir.OptionalType)]
+
+
+def as_supplied(value: ir.Value) -> ir.Value:
+    """A stand-in for an input that data may leave out, since the caller then supplies it."""
+    copy = ir.Value(name=value.name, type=value.type, shape=value.shape)
+    copy.meta.update({**value.meta, _SUPPLIED: True})
+    return copy
 
 
 def conform(

@@ -84,7 +84,9 @@ def generating_decoder(reference: ir.Model, candidate: ir.Model) -> Decoder:
         )
     length = (*(declared_dims(decoder.lead) or ()), None, None)[1]
     if isinstance(length, int) and length > 1:
-        raise AmpcError(f"generate feeds one token a step, but {decoder.lead.name!r} takes {length}")
+        raise AmpcError(
+            f"generate feeds one token a step, but {decoder.lead.name!r} takes {length}"
+        )
     offered = set(map(name_of, candidate.graph.outputs))
     for value in (decoder.scores, *(cache.present for cache in decoder.caches)):
         if value.name not in offered:

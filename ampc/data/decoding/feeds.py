@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ampc.data.decoding.roles import Control, Decoder, Role, find_decoder
-from ampc.data.feeds import Feeds, Note, conform, read_batches, with_default
+from ampc.data.feeds import Feeds, Note, as_supplied, conform, read_batches
 from ampc.data.synthetic.probe import synthetic_batches
 from ampc.graph.caches import Cache, Update
 from ampc.graph.query import name_of
@@ -31,7 +31,7 @@ def model_batches(data: Any, model: ir.Model, note: Note | None = None) -> Itera
         yield from read_batches(data, inputs, note)
         return
     supplied, once = _suppliable(decoder), note and functools.cache(note)
-    lenient = [with_default(value) if value.name in supplied else value for value in inputs]
+    lenient = [as_supplied(value) if value.name in supplied else value for value in inputs]
     for given in read_batches(data, lenient, once):
         if once and (missing := [name for name in supplied if name not in given]):
             once(f"the data lacks {listing(missing, 3)}, so they were made to suit its prompts")
@@ -170,15 +170,16 @@ def _past_length(decoder: Decoder, feeds: Given, count: int) -> int:
 
 
 def _empty(decoder: Decoder, cache: Cache, given: Given, rows: int) -> Array:
-    symbols = {
-        str(dim): size
-        for value in decoder.inputs
-        for dim, size in zip(dims_of(value) or (), np.shape(given.get(name_of(value))), strict=False)
-        if type(dim) is Size
-    }
+    symbols: dict[str, int] = {}
+    for value in decoder.inputs:
+        sizes = getattr(given.get(name_of(value)), "shape", ())
+        axes = zip(dims_of(value) or (), sizes, strict=False)
+        symbols |= {str(dim): size for dim, size in axes if type(dim) is Size}
     dims = declared_dims(cache.past) or ()
     open_axes = [axis for axis, dim in enumerate(dims) if not isinstance(dim, int)]
-    length_axis = cache.axis if cache.update is not Update.HELD else max(open_axes, default=0) or None
+    length_axis = cache.axis
+    if cache.update is Update.HELD and any(open_axes):
+        length_axis = open_axes[-1]
     added = dims_of(cache.added) or ()
     shape = []
     for axis, dim in enumerate(dims):
