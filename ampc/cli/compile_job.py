@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from ampc.step.manifest import GOOD_STEPS
 from ampc.step.step import Step, state_path
 from ampc.support.errors import AmpcError, AmpcWarning, listing
 from ampc.support.files import check_outputs
+from ampc.training.importers.origins import module_of
 
 
 def run(flags: Mapping[str, Any]) -> None:
@@ -70,7 +72,10 @@ def _summary(step: Step, output: Path) -> dict[str, Any]:
         "loss_scale": _start(step, manifest.loss_scale) or 1.0,
         "dynamic_loss_scaling": GOOD_STEPS in manifest.counters,
         "parameters": {name: list(p.shape) for name, p in manifest.parameters.items()},
+        "modules": _modules(step),
+        "paths": manifest.paths,
         "frozen": list(step.not_trained),
+        "constants": step.constants,
         "statistics": list(manifest.statistics),
         "fingerprint": manifest.fingerprint,
     }
@@ -81,11 +86,39 @@ def _start(step: Step, name: str | None) -> float | None:
     return None if name is None else float(str(step.state[name].numpy()))
 
 
+def _path(step: Step, name: str) -> str:
+    return step.manifest.paths.get(name, (name,))[0]
+
+
+def _modules(step: Step) -> dict[str, list[str]]:
+    """The trained tensors, by the module that each belongs to."""
+    modules = defaultdict(list)
+    for name in step.manifest.parameters:
+        modules[module_of(_path(step, name))].append(name)
+    return modules
+
+
 def _show_parameters(step: Step) -> None:
-    parameters = step.manifest.parameters.items()
-    rows = [(name, " x ".join(map(str, p.shape)) or "scalar", p.size) for name, p in parameters]
+    parameters, rows = step.manifest.parameters, []
+    for module, names in _modules(step).items():
+        total = sum(parameters[name].size for name in names)
+        if module:
+            rows.append((module, "", total))
+        for name in sorted(names, key=lambda name: -parameters[name].size):
+            path, *tied = step.manifest.paths.get(name, (name,))
+            label = " = ".join([path, *tied]) + ("" if name in (path, *tied) else f" ({name})")
+            shape = " x ".join(map(str, parameters[name].shape)) or "scalar"
+            rows.append((f"  {label}" if module else label, shape, parameters[name].size))
     show_table(("trained", "shape", "elements"), rows)
     say("")
+
+
+def _constants(step: Step) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for name, reason in step.constants.items():
+        by_reason[reason].append(_path(step, name))
+    for reason, names in by_reason.items():
+        yield f"constant  {listing(names)}: {reason}"
 
 
 def _lines(step: Step) -> Iterator[str]:
@@ -93,7 +126,8 @@ def _lines(step: Step) -> Iterator[str]:
     total = sum(parameter.size for parameter in manifest.parameters.values())
     yield f"trained   {total:,} elements in {len(manifest.parameters)} tensors"
     if step.not_trained:
-        yield f"frozen    {listing(step.not_trained)}"
+        yield f"frozen    {listing(_path(step, name) for name in step.not_trained)}"
+    yield from _constants(step)
     if manifest.statistics:
         yield f"state     {listing(manifest.statistics)}"
     loss = f"{objective.kind} of {objective.prediction}" if objective else manifest.loss

@@ -216,8 +216,19 @@ def _dropout_mask(_: Builder, node: ir.Node) -> None:
         set_element_type(mask, BOOL)
 
 
-def _single_output(_: Builder, node: ir.Node) -> None:
-    node.resize_outputs(1)
+def _batch_norm_mode(_: Builder, node: ir.Node) -> None:
+    """Before opset 14, more results than one meant training mode."""
+    is_training = len(results(node)) > 1
+    node.resize_outputs(3 if is_training else 1)
+    if is_training:
+        set_attribute(node, "training_mode", 1)
+
+
+def _batch_norm_is_stuck(node: ir.Node) -> bool:
+    """The batch's own mean and variance are results no longer."""
+    reads_saved = any(value.uses() or value.is_graph_output() for value in node.outputs[3:])
+    is_partial = len(results(node)) > 1 and sum(bool(v.name) for v in node.outputs[:3]) < 3
+    return reads_saved or is_partial or not attribute(node, "spatial", 1)
 
 
 def _has_used_extras(node: ir.Node) -> bool:
@@ -227,7 +238,7 @@ def _has_used_extras(node: ir.Node) -> bool:
 _RESIZE: list[tuple[int, Upgrade]] = [(11, _resize_coordinates), (13, _resize_omissions)]
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 _UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {
-    "BatchNormalization": [(9, lambda _, n: _take(n, "spatial")), (14, _single_output)],
+    "BatchNormalization": [(9, lambda _, n: _take(n, "spatial")), (14, _batch_norm_mode)],
     "Clip": [(11, _to_inputs("min", "max", dtype=None))],
     "DFT": [(20, _dft_axis)],
     "Dropout": [(10, _dropout_mask), (12, _to_inputs("ratio", dtype=FLOAT))],
@@ -249,7 +260,7 @@ _UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {
     **{f"Reduce{kind}": [(18, _to_inputs("axes"))] for kind in _REDUCTIONS},
 }
 _DEAD_ENDS: dict[str, tuple[int, Callable[[ir.Node], bool]]] = {
-    "BatchNormalization": (14, lambda n: len(results(n)) > 1 or not attribute(n, "spatial", 1)),
+    "BatchNormalization": (14, _batch_norm_is_stuck),
     "Dropout": (10, _has_used_extras),
     "Resize": (13, _resize_is_stuck),
     "Scan": (9, lambda _: True),

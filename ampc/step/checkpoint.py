@@ -9,6 +9,7 @@ import functools
 import hashlib
 import json
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -19,16 +20,19 @@ import onnx_ir as ir
 
 from ampc.graph.io.load import SOURCES
 from ampc.graph.tensors import FLOAT, LOW, Array, convert_array
+from ampc.step import former
 from ampc.step.manifest import BAD_STEPS, GOOD_STEPS, STEP_COUNT, STOP_UPDATE, Span
 from ampc.step.state_file import raw_bytes, read_tensors, write_tensors
 from ampc.step.step import Step
 from ampc.support.config import check_format, parse_json
-from ampc.support.errors import AmpcError, listing
+from ampc.support.errors import AmpcError, AmpcWarning, listing
 from ampc.support.files import PathLike, writing
 
 FORMAT = 1
 METADATA_KEY = "ampc.checkpoint"
 FILE_NAME = "checkpoint.safetensors"
+_AS_EXPORTED = "parameters_as_exported"
+"""In the record if the step's parameters need no correction: see ``former``."""
 
 Reader = Callable[[str], Array]
 """Gives the present value of a state input."""
@@ -98,6 +102,8 @@ def save(path: Path, step: Step, read: Reader, progress: Progress) -> None:
         "scalars": {role: read(name).item() for role, name in _scalars(step).items()},
         "compiled_rate": _compiled_rate(step),
     }
+    if former.METADATA_KEY in step.model.metadata_props:
+        record[_AS_EXPORTED] = True
     try:
         record = json.loads(json.dumps(record, allow_nan=False))
     except (TypeError, ValueError) as error:
@@ -122,8 +128,11 @@ class Checkpoint:
         check_format(record, FORMAT, where)
         if record.pop("checksum", None) != _checksum(record, self._tensors):
             raise AmpcError(f"{where} is damaged: its contents do not match their checksum")
-        if misfit := self._misfit():
+        self._is_former = record["model_id"] != step.manifest.model_id and self._fits_former()
+        if misfit := self._other_optimizer() if self._is_former else self._misfit():
             raise AmpcError(f"{where} {misfit}")
+        if self._is_former:
+            warnings.warn(f"{where} {self._correct()}", AmpcWarning, stacklevel=3)
         self.progress = Progress(**{key: record[key] for key in asdict(Progress())})
 
     def _misfit(self) -> str | None:
@@ -139,12 +148,49 @@ class Checkpoint:
                 )
         if self._record["model_id"] != manifest.model_id:
             return "is for another model: the graph, its frozen weights or what is trained differ"
-        if different := sorted(tensors.keys() ^ self._entries.keys()):
-            return (
-                f"is for another optimizer: it was written by {self._record['optimizer']}, the "
-                f"step uses {manifest.optimizer}, and only one has {listing(different, 2)}"
-            )
-        return None
+        return self._other_optimizer()
+
+    def _other_optimizer(self) -> str | None:
+        different = sorted(self._tensors.keys() ^ self._entries.keys())
+        if self._is_former:  # the slots of a parameter that only one has tell nothing
+            shared = self._tensors.keys() & self._entries.keys()
+            different = [name for name in different if _owner(name) in shared]
+        if not different:
+            return None
+        return (
+            f"is for another optimizer: it was written by {self._record['optimizer']}, the "
+            f"step uses {self._step.manifest.optimizer}, and only one has {listing(different, 2)}"
+        )
+
+    def _fits_former(self) -> bool:
+        """Whether this is of the same model, with the parameters that ampc 0.1.0 found in it."""
+        if _AS_EXPORTED in self._record or (before := former.read(self._step)) is None:
+            return False
+        shapes = {n: t.shape for n, t in self._tensors.items() if not n.startswith("ampc/")}
+        return bool(before.model_id(self._step, shapes) == self._record["model_id"])
+
+    def _correct(self) -> str:
+        """Give separated parameters the state of the one that they were, and say what changed."""
+        before, tensors = former.read(self._step), self._tensors
+        assert before is not None
+        held = [name for name in tensors if not name.startswith("ampc/")]
+        new = [n for n in self._entries if not n.startswith("ampc/") and n not in tensors]
+        sources = {name: source for name in new if (source := before.added.get(name)) in held}
+        for name in self._entries:
+            if (owner := _owner(name)) in sources:
+                stored = name.removesuffix(owner) + str(sources[owner])
+                if stored in tensors:
+                    tensors[name] = tensors[stored]
+        changes = {
+            "go on from the tensors that they were merged into": [*sources],
+            "are trained now, from the model's values": [n for n in new if n not in sources],
+            "are no longer trained, and have the model's values again": [
+                name for name in held if name not in self._entries
+            ],
+        }
+        said = [f"{listing(names)} {change}" for change, names in changes.items() if names]
+        what = "; ".join(said) or "the same ones are trained"
+        return f"was written before this model's parameters were corrected: {what}"
 
     def state(self) -> Iterator[tuple[str, Array]]:
         """Every state input of the step, one at a time. What is not stored starts afresh."""
@@ -161,7 +207,8 @@ class Checkpoint:
         for state, start in step.state.items():
             array = np.array(start.numpy())
             for name, entry in places.get(state, ()):
-                entry.view(array)[...] = convert_array(self._tensors[name].numpy(), start.dtype)
+                if (stored := self._tensors.get(name)) is not None:
+                    entry.view(array)[...] = convert_array(stored.numpy(), start.dtype)
             if state in scalars:
                 array[...] = scalars[state]
             yield state, array
@@ -174,6 +221,11 @@ class Checkpoint:
         if STEP_COUNT in step.manifest.counters:
             restored[step.manifest.counters[STEP_COUNT]] = self.progress.applied_steps
         return restored
+
+
+def _owner(name: str) -> str:
+    """The parameter, if ``name`` is of one of its slots."""
+    return name.split("/", 2)[-1] if name.startswith("ampc/") else name
 
 
 def _entries(step: Step) -> dict[str, _Entry]:

@@ -50,7 +50,10 @@ def identity(model: ir.Model, changing: Collection[str], digests: Mapping[str, s
     """Equal for two compilations of one model, whatever their settings and starting values."""
     weights = model.graph.initializers
     shapes = sorted((name, str(weights[name].shape)) for name in changing if name in weights)
-    ops = [op_name(node) for node in nodes(model.graph)]
+    return identity_of([op_name(node) for node in nodes(model.graph)], shapes, digests)
+
+
+def identity_of(ops: list[str], shapes: list[tuple[str, str]], digests: Mapping[str, str]) -> str:
     return hashlib.sha256(repr((ops, shapes, sorted(digests.items()))).encode()).hexdigest()[:32]
 
 

@@ -163,6 +163,8 @@ class Manifest:
     """The name, without a folder, of the file that the step was compiled from."""
     frozen: dict[str, Frozen] = field(default_factory=dict)
     """By their names in the forward model."""
+    paths: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The module paths of weights, where they are not just the name. A tied weight has several."""
     at_inference: dict[str, str] = field(default_factory=dict)
     """Values that differ when not training, such as a masked one, and what stands for each."""
 

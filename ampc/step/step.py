@@ -21,7 +21,7 @@ from ampc.graph.io.save import output_files, to_proto, to_skeleton, write_model
 from ampc.graph.normalize import normalize
 from ampc.graph.query import name_of, nodes, values, values_by_name
 from ampc.graph.shapes.dims import static_dims
-from ampc.graph.tensors import FLOAT, Array, convert_array, retyped
+from ampc.graph.tensors import FLOAT, SMALL, Array, convert_array, retyped
 from ampc.graph.verify import verify
 from ampc.precision.record import read_record
 from ampc.step import forward, schedules
@@ -49,6 +49,8 @@ class Step:
     """What the compiler decided, on a step that was just compiled."""
     not_trained: tuple[str, ...] = ()
     """The weights that ``train`` or ``freeze`` left out, on a step that was just compiled."""
+    constants: dict[str, str] = field(default_factory=dict)
+    """Why each other stored tensor that the loss depends on is no weight, on such a step too."""
 
     def __repr__(self) -> str:
         manifest = self.manifest
@@ -192,10 +194,13 @@ class Step:
         """Take into ``originals`` each frozen weight that the model ``source`` holds unchanged."""
         model = load_model(source)
         normalize(model)
-        for value in values(model.graph):
-            frozen, tensor = self.manifest.frozen.get(name_of(value)), value.const_value
-            if frozen and tensor is not None and forward.digest(tensor) == frozen.digest:
-                self.originals[name_of(value)] = tensor
+        # By content: weights that the exporter merged are one tensor there.
+        stored = (v.const_value for v in values(model.graph) if v.const_value is not None)
+        large = (t for t in stored if t.size > SMALL and t.dtype != ir.DataType.STRING)
+        found = {forward.digest(tensor): tensor for tensor in large}
+        for name, frozen in self.manifest.frozen.items():
+            if frozen.digest in found:
+                self.originals[name] = found[frozen.digest]
         read = (self.model.meta.get(SOURCES, ()), model.meta.get(SOURCES, ()))
         self.model.meta[SOURCES] = (*read[0], *read[1])
 

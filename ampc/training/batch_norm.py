@@ -7,11 +7,22 @@ import dataclasses
 import onnx_ir as ir
 
 from ampc.graph.builder import Tensor
-from ampc.graph.query import attribute, describe, nodes, op_name, operands
+from ampc.graph.opset import opset_of
+from ampc.graph.query import attribute, describe, nodes, op_name, operands, results
 from ampc.rewrite.decompositions.norms import batch_norm, normalize_batch
 from ampc.rewrite.driver import Driver
 from ampc.rewrite.match import Match
 from ampc.support.errors import AmpcError
+
+TRAINING_MODE_OPSET = 14
+
+
+def has_older_training_norms(model: ir.Model) -> bool:
+    """Before it had the attribute, the op showed training mode by giving statistics."""
+    return opset_of(model) < TRAINING_MODE_OPSET and any(
+        op_name(node) == "BatchNormalization" and len(results(node)) > 1
+        for node in nodes(model.graph)
+    )
 
 
 def training_norms(model: ir.Model) -> list[ir.Node]:

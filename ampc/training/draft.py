@@ -7,7 +7,9 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ampc.step.former import Former
 from ampc.step.manifest import Objective
+from ampc.training.importers.origins import Origin
 
 
 @dataclass
@@ -42,6 +44,11 @@ class Draft:
     """The model's other outputs, which the step returns too."""
     frozen: tuple[str, ...] = ()
     """The weights that would be trained by default, and are not."""
+    constants: dict[str, str] = field(default_factory=dict)
+    """The other stored tensors that a gradient reaches, and why each is no weight."""
+    origins: dict[str, Origin] = field(default_factory=dict)
+    """What the exporter recorded of each stored tensor, such as its module path."""
+    former: Former | None = None
     source: str | None = None
     """The file that the model came from."""
     scale: str | None = None

@@ -8,7 +8,7 @@ from pathlib import Path
 from ampc.graph import marks
 from ampc.graph.edit import prune
 from ampc.graph.query import values_by_name
-from ampc.step import forward
+from ampc.step import former, forward
 from ampc.step.step import Step
 from ampc.training.draft import Draft
 
@@ -31,11 +31,18 @@ def finish_step(step: Step, draft: Draft) -> None:
     if draft.loss_graph is not None:
         model.metadata_props[forward.LOSS_KEY] = forward.pack(draft.loss_graph, ())
     step.originals = {name: weights[name] for name in frozen}
-    step.not_trained = draft.frozen
+    step.not_trained, step.constants = draft.frozen, draft.constants
+    if draft.former is not None:
+        model.metadata_props[former.METADATA_KEY] = draft.former.pack()
+    origins = {
+        name: draft.origins.get(name)
+        for name in (*manifest.parameters, *draft.frozen, *draft.constants)
+    }
     step.manifest = dataclasses.replace(
         manifest,
         model_id=forward.identity(draft.forward, changing, digests),
         source=draft.source and Path(draft.source).name,
         frozen=frozen,
+        paths={name: o.paths for name, o in origins.items() if o and o.paths not in ((), (name,))},
     )
     step.seal()

@@ -15,12 +15,15 @@ from ampc.graph.shapes.dims import dims_of, static_dims
 from ampc.graph.shapes.inference import infer_model
 from ampc.graph.tensors import FLOATS
 from ampc.step import manifest
+from ampc.step.former import Former
 from ampc.step.state_file import STORABLE
 from ampc.support.errors import AmpcError, did_you_mean, listing
 from ampc.support.options.training import DEFAULT_LOSS, ImportTraining
 from ampc.support.settings import choose
-from ampc.training import parameters
-from ampc.training.importers import ort_import, roles, tied_weights
+from ampc.training import batch_norm, parameters
+from ampc.training.importers import ort_import, roles
+from ampc.training.importers.origins import Origin, Recovery
+from ampc.training.importers.recovering import recover_parameters
 from ampc.training.loss_model import outputs_read, read_loss_model
 from ampc.training.losses import KINDS
 from ampc.training.weights import Weights, apply_weights, read_weights, store
@@ -45,6 +48,10 @@ class Imported:
     roots: tuple[str, ...]
     """Where the gradient enters the model: ``root``, or all the outputs that a loss model reads."""
     loss_model: ir.Model | None
+    origins: dict[str, Origin]
+    """What the exporter recorded of each stored tensor."""
+    former: Former | None
+    notes: tuple[str, ...]
 
     def values_in(self, model: ir.Model) -> dict[str, ir.Value]:
         """The model's values by name, among which are all that this names."""
@@ -88,10 +95,15 @@ def import_model(
         raise AmpcError(
             f"the model's own gradients cannot be those of the added loss {kind or 'model'}"
         )
-    if not gradients and not options.state:
-        tied_weights.separate_fresh_copies(model)
+    if batch_norm.has_older_training_norms(model):
+        move_to_opset(model, batch_norm.TRAINING_MODE_OPSET)
+    # A backward pass that the model brings has settled already what its parameters are.
+    recovery = Recovery(model)
+    former = None if gradients else recover_parameters(recovery, bool(options.state))
+    for text in recovery.warnings:
+        warn(text)
     if options.weights is not None:
-        _store_weights(model, options.weights, gradients, warn)
+        _store_weights(model, options.weights, gradients, recovery.origins, warn)
     _prepare_state(model, options.state, gradients, warn)
     return Imported(
         root=name_of(root),
@@ -104,6 +116,9 @@ def import_model(
         source=source,
         roots=roots,
         loss_model=loss_model,
+        origins=recovery.origins,
+        former=former,
+        notes=tuple(recovery.notes),
     )
 
 
@@ -150,12 +165,13 @@ def _store_weights(
     model: ir.Model,
     weights: Weights,
     gradients: Mapping[str, ir.Value],
+    origins: Mapping[str, Origin],
     warn: Callable[[str], None],
 ) -> None:
     arrays, files = read_weights(weights)
     model.meta[SOURCES] = (*model.meta.get(SOURCES, ()), *files)
     inputs = list(map(name_of, model.graph.inputs))
-    apply_weights(model, arrays, warn)
+    apply_weights(model, arrays, origins, warn)
     _drop_stored_inputs(model)
     if inputs and not model.graph.inputs and not set(inputs) <= gradients.keys():
         warn(f"the weights fix every input ({listing(inputs)}), so none is left for data")

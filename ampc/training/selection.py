@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -14,10 +14,12 @@ from ampc.graph.shapes.dims import static_dims
 from ampc.graph.tensors import FLOAT, SMALL, detached, dtype_name
 from ampc.support.errors import AmpcError, listing
 from ampc.support.options.training import ChooseParameters
-from ampc.support.patterns import select
-from ampc.training import batch_norm, losses, parameters
+from ampc.support.patterns import select_aliased
+from ampc.training import batch_norm, cautions, losses, parameters
+from ampc.training.constants import find_constants
 from ampc.training.draft import Draft
 from ampc.training.importers import roles, tied_weights
+from ampc.training.importers.origins import Recovery
 from ampc.training.importing import Imported, no_starting_value
 from ampc.training.weights import hoist, stored_values
 
@@ -30,30 +32,46 @@ def choose_parameters(
     note: Callable[[str], None],
 ) -> Draft:
     """A draft whose ``loss`` is still the prediction, if a loss is to be attached."""
-    root = imported.values_in(model)[imported.root]
     if not imported.gradients:
-        tied_weights.tie_transposed_copies(model, note)
-    trained, frozen = _trained_and_frozen(model, imported, root, options, warn)
+        _tie_output_layers(model, imported, note)
+    named = imported.values_in(model)
+    roots = [named[name] for name in imported.roots]
+    choice = _choose(model, imported, roots, options, warn)
+    if not imported.gradients:
+        cautions.report_guesses(choice, imported.origins, options, warn, note)
+        cautions.warn_of_frozen_norms(model, choice, roots, warn)
     statistics = [name_of(value) for value in batch_norm.running_statistics(model)]
-    changing = _hoist(model, [*trained, *imported.state, *statistics])
+    changing = _hoist(model, [*choice.trained, *imported.state, *statistics])
     return Draft(
-        loss=name_of(root),
-        forward=_forward_model(model, imported, root),
-        parameters={name: detached(changing[name].const_value) for name in trained},
+        loss=imported.root,
+        forward=_forward_model(model, imported, named[imported.root]),
+        parameters={name: detached(changing[name].const_value) for name in choice.trained},
         changing=tuple(changing),
-        frozen=tuple(frozen),
+        frozen=tuple(choice.frozen),
+        constants=choice.constants,
+        origins=imported.origins,
+        former=imported.former,
         source=imported.source,
     )
 
 
-def _trained_and_frozen(
+def _tie_output_layers(model: ir.Model, imported: Imported, note: Callable[[str], None]) -> None:
+    recovery = Recovery(model)
+    for copy, table in tied_weights.output_layers(model):
+        if copy.name not in imported.origins:
+            recovery.tie_transposed(copy, table)
+    for text in (*imported.notes, *recovery.notes):
+        note(text)
+
+
+def _choose(
     model: ir.Model,
     imported: Imported,
-    root: ir.Value,
+    roots: Sequence[ir.Value],
     options: ChooseParameters,
     warn: Callable[[str], None],
-) -> tuple[list[str], list[str]]:
-    stored, reached = stored_values(model), parameters.influences(root)
+) -> cautions.Choice:
+    stored, reached, origins = stored_values(model), parameters.influences(roots), imported.origins
     candidates = {
         name: value
         for name, value in stored.items()
@@ -62,29 +80,62 @@ def _trained_and_frozen(
     unset = [
         name_of(value) for value in model.graph.inputs if _looks_stored(model, imported, value)
     ]
-    cut_off = []
+    constants: dict[str, str] = {}
     if imported.gradients:
         default = names = list(imported.gradients)
     elif imported.artifacts:
         default, names = list(imported.artifacts.trainable), [*candidates, *unset]
     else:
-        default, names = parameters.default_parameters(candidates), list(candidates)
-        cut_off = parameters.cut_off(stored, root, reached)
-    known = [*stored, *map(name_of, model.graph.inputs)]
-    frozen = select(options.freeze, known, "the freeze", "weight")
+        constants = find_constants(candidates, origins)
+        default, names = [name for name in candidates if name not in constants], list(candidates)
+    known = (*stored, *map(name_of, model.graph.inputs), *names)
+    aliases = {name: origins[name].aliases if name in origins else () for name in known}
+    frozen = select_aliased(options.freeze, aliases, "the freeze", "weight")
     if not imported.gradients and (missing := [name for name in unset if name not in frozen]):
         raise no_starting_value(missing)
-    if not options.train and (cut_off := [name for name in cut_off if name not in frozen]):
-        warn(
-            f"no gradient reaches {listing(cut_off)}, past integers or rounding, "
-            "so they are not trained"
-        )
-    trained = parameters.choose(default, names, options.train, frozen)
+    if not imported.gradients and not imported.artifacts:
+        wanted = {name: value for name, value in stored.items() if name not in frozen}
+        cut_off = parameters.cut_off(wanted, roots, reached)
+        cautions.warn_of_no_gradient(cut_off, origins, options, warn)
+    trained = _matching(default, {name: aliases[name] for name in names}, options.train, frozen)
     if missing := [name for name in trained if name not in stored]:
         raise no_starting_value(missing)
     for name in trained:
         _check_start(stored[name])
-    return trained, [name for name in default if name not in trained]
+    choice = cautions.Choice(
+        trained={name: stored[name] for name in trained},
+        frozen=[name for name in default if name not in trained],
+        constants={name: reason for name, reason in constants.items() if name not in trained},
+    )
+    biases = parameters.weights_by_bias({n: stored[n] for n in default if n in stored})
+    cautions.warn_of_lone_biases(biases, aliases, options, warn)
+    return choice
+
+
+def _matching(
+    default: Sequence[str],
+    candidates: Mapping[str, Sequence[str]],
+    train: Sequence[str],
+    frozen: set[str],
+) -> list[str]:
+    """What is trained. A ``train`` glob reaches past the defaults only if it matches none of them,
+    so that ``encoder.*`` leaves the encoder's epsilons alone and ``temperature`` works."""
+    chosen = set() if train else set(default)
+    for pattern in train:
+        matched = select_aliased(
+            [pattern], candidates, "the train", "weight that the loss depends on"
+        )
+        chosen |= matched.intersection(default) or matched
+    chosen -= frozen
+    if not chosen and frozen:
+        raise AmpcError("there is nothing to train: every parameter is frozen")
+    if not chosen:
+        hint = f"; name any of {listing(candidates)} with --train" if candidates else ""
+        raise AmpcError(
+            "there is nothing to train: the loss depends on no float32 weight that the model "
+            f"stores{hint or '; if its weights are inputs, give their values with --weights'}"
+        )
+    return [name for name in candidates if name in chosen]
 
 
 def _looks_stored(model: ir.Model, imported: Imported, value: ir.Value) -> bool:

@@ -138,7 +138,8 @@ class Update:
     def _buckets(self, optimizer: Optimizer, master_weight: bool) -> list[_Bucket]:
         draft = self.draft
         groups: dict[tuple[Optimizer, bool], list[Member]] = {}
-        for name, group in optimizer.by_parameter(draft.parameters).items():
+        aliases = {name: origin.aliases for name, origin in draft.origins.items()}
+        for name, group in optimizer.by_parameter(draft.parameters, aliases).items():
             given = self.named[draft.gradients[name]]
             member = Member(self.named[name], given, draft.parameters[name])
             has_master = master_weight or not member.is_low

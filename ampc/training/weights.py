@@ -14,10 +14,11 @@ import onnx_ir as ir
 from ampc.data.arrays import read_arrays
 from ampc.graph.normalize import lift_constant
 from ampc.graph.query import name_of, values
-from ampc.graph.shapes.dims import dims_of
+from ampc.graph.shapes.dims import dims_of, static_dims
 from ampc.graph.tensors import FLOATS, Array, convert_array, dtype_name
 from ampc.support.errors import AmpcError, listing
 from ampc.support.files import PathLike, existing_file
+from ampc.training.importers.origins import Form, Origin
 from ampc.training.importers.ort_checkpoint import (
     external_data_path,
     is_ort_checkpoint,
@@ -70,22 +71,54 @@ def read_weights(weights: Weights) -> tuple[Mapping[str, Any], list[Path]]:
     return read_arrays(path, "weights"), [path.resolve()]
 
 
-def apply_weights(model: ir.Model, arrays: Mapping[str, Any], warn: Callable[[str], None]) -> None:
-    """Store each array in the input or the weight of its name."""
+def apply_weights(
+    model: ir.Model,
+    arrays: Mapping[str, Any],
+    origins: Mapping[str, Origin],
+    warn: Callable[[str], None],
+) -> None:
+    """Store each array in the input or the weight of its name, or of its module path. Under a
+    path it has the module's layout, which the export may have transposed."""
     targets = {name_of(value): value for value in model.graph.inputs} | stored_values(model)
+    aliases = {name: origins[name].aliases if name in origins else () for name in targets}
+    known = dict.fromkeys(label for name in targets for label in (name, *aliases[name]))
     keys = [key for key in arrays if isinstance(key, str)]
-    prefix = _prefix(keys, targets)
+    prefix = _prefix(keys, known)
     given = {key.removeprefix(prefix): key for key in keys if key.startswith(prefix)}
-    if not given.keys() & targets.keys():
+    if not given.keys() & known.keys():
         raise AmpcError(
             f"the weights ({listing(keys) or 'none'}) name no input or weight of the model, "
             f"which has {listing(targets)}"
         )
-    if unknown := [key for name, key in given.items() if name not in targets]:
+    if unknown := [key for name, key in given.items() if name not in known]:
         warn(f"the model has no input or weight named {listing(unknown)}")
+    unplaced = []
     for name, value in targets.items():
         if name in given:
-            store(model, value, _conformed(arrays[given[name]], value))
+            array = _array(arrays[given[name]], value)
+            has_path = name in origins and name in origins[name].paths
+            store(model, value, _conformed(_with_axes(array, value) if has_path else array, value))
+        elif found := [given[alias] for alias in aliases[name] if alias in given]:
+            origin = origins[name]
+            if origin.form in (Form.SAME, Form.TRANSPOSED) and given.keys() & set(origin.paths):
+                array = _array(arrays[found[0]], value)
+                array = array.T if origin.form is Form.TRANSPOSED else _with_axes(array, value)
+                store(model, value, _conformed(array, value))
+            else:
+                unplaced += found
+    if unplaced:
+        warn(
+            f"the weights {listing(dict.fromkeys(unplaced))} were not loaded, since the export "
+            "holds them in another form; export with optimize=False or, with dynamo=False, "
+            "do_constant_folding=False"
+        )
+
+
+def _with_axes(array: Array, value: ir.Value) -> Array:
+    """Exporters add and drop axes of size one."""
+    dims = static_dims(value)
+    fits = dims is not None and [size for size in dims if size != 1] == [*np.squeeze(array).shape]
+    return array.reshape(dims or ()) if fits else array
 
 
 def _prefix(keys: Collection[str], names: Collection[str]) -> str:
@@ -105,11 +138,14 @@ def _prefix(keys: Collection[str], names: Collection[str]) -> str:
     return min(best, default="")
 
 
-def _conformed(data: Any, value: ir.Value) -> Array:
+def _array(data: Any, value: ir.Value) -> Array:
     try:
-        array = np.asarray(data)
+        return np.asarray(data)
     except (ValueError, TypeError, RuntimeError):
         raise AmpcError(f"the weight {value.name!r} is not an array") from None
+
+
+def _conformed(array: Array, value: ir.Value) -> Array:
     dims, dtype = dims_of(value), value.dtype
     if dims is not None and (
         len(dims) != array.ndim

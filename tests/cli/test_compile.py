@@ -64,8 +64,8 @@ def contents(folder, stem):
 def test_the_summary_lists_what_is_trained(cli):
     status, text, errors = cli("compile", "mlp.onnx", "-o", "s.onnx", *LOSS, "--freeze", "fc1.bias")
     assert (status, errors) == (0, "")
-    rows = [line.split()[0] for line in text.splitlines() if line.startswith("fc")]
-    assert rows == ["fc1.weight", "fc2.weight", "fc2.bias"]
+    rows = [line.split()[0] for line in text.splitlines() if line.lstrip().startswith("fc")]
+    assert rows == ["fc1", "fc1.weight", "fc2", "fc2.weight", "fc2.bias"]
     for line in ("frozen    'fc1.bias'", "adamw at a rate of 0.001", "dynamic, from 65536"):
         assert line in text
     assert "float16 at O1" in text

@@ -13,7 +13,7 @@ from ampc.graph.builder import Builder, Tensor
 from ampc.graph.tensors import FLOAT, largest
 from ampc.support.config import as_names, as_table, check_keys
 from ampc.support.errors import AmpcError, require_count, require_number
-from ampc.support.patterns import select
+from ampc.support.patterns import select_aliased
 from ampc.training.buckets import split
 from ampc.training.optim.clipping import Clip
 
@@ -103,11 +103,14 @@ class Optimizer:
     def first_rate(self) -> float:
         return self.learning_rate(0) if callable(self.learning_rate) else self.learning_rate
 
-    def by_parameter(self, names: Collection[str]) -> dict[str, Optimizer]:
+    def by_parameter(
+        self, names: Collection[str], aliases: Mapping[str, Sequence[str]] | None = None
+    ) -> dict[str, Optimizer]:
         """Each parameter's settings, in which ``learning_rate`` is its multiplier."""
         chosen: dict[str, Optimizer] = {}
+        known = {name: (aliases or {}).get(name, ()) for name in names}
         for globs, settings in self._groups():
-            for name in sorted(select(globs, names, "the group's", "trained parameter")):
+            for name in sorted(select_aliased(globs, known, "the group's", "trained parameter")):
                 if name in chosen:
                     raise AmpcError(f"the parameter {name!r} is in more than one group")
                 chosen[name] = settings

@@ -1,0 +1,75 @@
+"""Parsing the metadata that PyTorch's default exporter leaves on a graph."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ampc.training.importers.origins import Kind, Origin
+
+_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+_CALL = "pkg.torch.onnx.fx_node"
+_SCOPES = "pkg.torch.onnx.name_scopes"
+_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+_RULES = "pkg.onnxscript.rewriter.rule_name"
+_KINDS = {"PARAMETER": Kind.PARAMETER, "BUFFER": Kind.BUFFER, "CONSTANT_TENSOR": Kind.CONSTANT}
+_QUOTED = re.compile(r"'([^']*)'")
+
+
+@dataclass(frozen=True)
+class Call:
+    """The PyTorch op that one or more nodes were translated from."""
+
+    name: str
+    op: str
+    """Such as ``linear``."""
+    arguments: tuple[str | None, ...]
+    """By position, the name of each that is one tensor."""
+    tensors: tuple[str, ...]
+    """All that it reads, those in lists too."""
+
+    def argument(self, position: int | None) -> str | None:
+        is_given = position is not None and position < len(self.arguments)
+        return self.arguments[position or 0] if is_given else None
+
+
+def signature(graph: ir.Graph) -> dict[str, Origin]:
+    """The module's parameters, buffers and constants, by the names under which calls read them."""
+    text = graph.metadata_props.get(_SIGNATURE, "").partition("# outputs")[0]
+    entries = re.findall(r"^(\w+): (\w+) target='([^']*)'", text, re.MULTILINE)
+    # Earlier releases of PyTorch print the signature as its constructor.
+    older = re.findall(r"InputKind\.(\w+): \d+>, arg=\w+\(name='(\w+)'\), target='([^']*)'", text)
+    entries += [(name, kind, path) for kind, name, path in older]
+    return {name: Origin(_KINDS[kind], (path,)) for name, kind, path in entries if kind in _KINDS}
+
+
+def call_of(node: ir.Node) -> Call | None:
+    text = node.metadata_props.get(_CALL, "")
+    match = re.match(r"%(\w+) : .*?target=([\w.]+)\]\(args = \((.*)\), kwargs = (.*)", text)
+    if match is None:
+        return None
+    name, target, positional, keywords = match.groups()
+    flat = re.sub(r"\[[^\]]*\]|\([^)]*\)", "list", positional)
+    words = [word.strip() for word in flat.split(",")]
+    return Call(
+        name,
+        op=target.removeprefix("torch.ops.").removeprefix("aten.").partition(".")[0],
+        arguments=tuple(word[1:] if word.startswith("%") else None for word in words),
+        tensors=tuple(re.findall(r"%(\w+)", f"{positional} {keywords}")),
+    )
+
+
+def modules_of(node: ir.Node) -> list[str]:
+    """The paths of the modules that were running, outermost first."""
+    return _QUOTED.findall(node.metadata_props.get(_SCOPES, ""))[:-1] or [""]
+
+
+def folded_from(value: ir.Value) -> list[str]:
+    """Every tensor, stored or intermediate, that constant folding computed ``value`` from."""
+    return _QUOTED.findall(value.metadata_props.get(_FOLDED_FROM, ""))
+
+
+def lost_zero_bias(node: ir.Node) -> bool:
+    return "RemoveOptionalBias" in node.metadata_props.get(_RULES, "")
