@@ -105,7 +105,7 @@ def check(
         with contextlib.suppress(RunError):  # the failure itself is already in the report
             traced = trace_divergence(expected, actual, baseline.batch(worst)[0], resolved)
             overflow, divergence = traced.first_overflow, traced.first_above(criterion.limit)
-    return Comparison(measured, _located(overflow), _located(divergence), notes)
+    return Comparison(measured, _located(overflow), _located(divergence), notes + measured.caveats)
 
 
 def _located(node: ir.Node | None) -> dict[str, str] | None:

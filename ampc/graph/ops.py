@@ -35,6 +35,9 @@ EXACT = MOVES | {
 }  # fmt: skip
 """Give results that their inputs' type holds exactly."""
 
+NO_ARITHMETIC = EXACT | {"Cast", "SequenceMap"}
+"""Compute no new float."""
+
 LAYERS = named("Conv ConvTranspose Einsum Gemm MatMul")
 """Multiply their first two operands, and add a third if there is one."""
 

@@ -9,6 +9,7 @@ from ampc.graph import marks
 from ampc.graph.edit import copy_model, keep_outputs
 from ampc.graph.query import reads, results
 from ampc.graph.shapes.seen import Sizes, remember_sizes
+from ampc.graph.tensors import LOW_TYPES
 from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.registry import register
@@ -38,30 +39,33 @@ def run(context: Context, options: Calibrate) -> bool:
     from ampc.runtime.calibration import CannotRun
 
     try:
-        baseline = record(context, options, with_outputs=not is_step)
+        found = record(context, options, with_outputs=not is_step)
     except CannotRun as error:
         outcome = "ranges were not measured" if is_step else "the result is unchecked"
         context.warn(f"only the safety rules were applied, and {outcome}: {error}")
         return False
-    if baseline is None:
+    if found is None:
         return False
-    ranges = Ranges(baseline.peaks, baseline.batches_seen, baseline.synthetic, options.headroom)
+    baseline, ranges = found
     context.put(facts.CALIBRATION, options)
     context.put(facts.RANGES, ranges)
     if not is_step:
         context.put(facts.BASELINE, baseline)
         sizes = Sizes.from_shapes(baseline.model, baseline.shapes, baseline.synthetic)
         remember_sizes(context.model, sizes)
-    if len(baseline) not in (0, baseline.batches_seen):
-        context.note(f"errors were measured on the first {len(baseline)} batches")
+    if baseline.batches_kept not in (0, baseline.batches_seen):
+        context.note(f"errors were measured on the first {baseline.batches_kept} batches")
     return False
 
 
-def record(context: Context, options: Calibrate, with_outputs: bool) -> Baseline | None:
+def record(
+    context: Context, options: Calibrate, with_outputs: bool
+) -> tuple[Baseline, Ranges] | None:
     """Run the model as it now is, or a step's forward part. None if it computes nothing."""
     from ampc.data.feeds import data_files, read_batches
     from ampc.runtime.calibration import record_baseline
     from ampc.runtime.devices import resolve_device
+    from ampc.runtime.exploration import Explorer
 
     is_step = _is_step(context)
     device = resolve_device(options.device, context.settings.target, context.settings.dtype)
@@ -73,7 +77,9 @@ def record(context: Context, options: Calibrate, with_outputs: bool) -> Baseline
         context.protect(*data_files(options.data))
         note = None if is_step else context.note  # a step's data also holds labels
         batches = read_batches(options.data, list(model.graph.inputs), note)
-    return record_baseline(model, batches, device, context.progress, with_outputs)
+    explorer = Explorer(LOW_TYPES[context.settings.dtype], with_outputs, guesses=not is_step)
+    baseline = record_baseline(model, batches, device, context.progress, with_outputs, explorer)
+    return baseline, explorer.ranges(baseline, options.headroom)
 
 
 def baseline_of(context: Context) -> Baseline | None:

@@ -7,6 +7,7 @@ from ampc.passes import facts
 from ampc.passes.calibrate import judging_baseline
 from ampc.passes.context import Context
 from ampc.passes.measurement import Measurement
+from ampc.passes.reach import with_reach
 from ampc.passes.registry import register
 from ampc.support.errors import AmpcError
 from ampc.support.options.precision import Measure
@@ -40,6 +41,12 @@ def run(context: Context, options: Measure) -> bool:
         held_out = known.baseline.judged_by(baseline.criterion)
         validation = Measurement.of(held_out.errors(context.model), held_out)
         measured = replace(measured, validation=validation)
+    for caveat in measured.caveats:
+        context.warn(caveat)
+    lowering = context.find(facts.LOWERING)
+    if lowering and lowering.ranges:
+        coverage = with_reach(measured.coverage, context.model, lowering.ranges, context.warn)
+        measured = replace(measured, coverage=coverage)
     context.put(facts.MEASUREMENT, measured)
     return False
 

@@ -7,7 +7,6 @@ from ampc.passes import facts
 from ampc.passes.calibrate import record
 from ampc.passes.context import Context
 from ampc.passes.registry import register
-from ampc.precision.ranges import Ranges
 from ampc.support.errors import AmpcError
 
 
@@ -23,13 +22,12 @@ def run(context: Context) -> bool:
         if isinstance(options.data, Iterator):
             if not baseline:
                 raise CannotRun("the data could be read only once; give it as a list")
-            kept = (baseline.batch(index)[0] for index in range(len(baseline)))
+            kept = (baseline.batch(index)[0] for index in range(baseline.batches_kept))
             options = replace(options, data=kept)
         found = record(context, options, with_outputs=False)
     except (CannotRun, AmpcError) as error:  # the inputs may no longer be those of the data
         context.warn(f"only the safety rules were applied, since the ranges expired: {error}")
         return False
     if found is not None:
-        ranges = Ranges(found.peaks, found.batches_seen, found.synthetic, options.headroom)
-        context.put(facts.RANGES, ranges)
+        context.put(facts.RANGES, found[1])
     return False

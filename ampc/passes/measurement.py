@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ampc.runtime.compare import OutputError, over_batches, worst_first
+from ampc.runtime.coverage import Coverage
 
 if TYPE_CHECKING:
     from ampc.runtime.calibration import Baseline
@@ -38,6 +39,7 @@ class Measurement:
     ignored: tuple[str, ...] = ()
     validation: Measurement | None = None
     """The same on data that nothing was tuned to."""
+    coverage: Coverage = field(default_factory=Coverage)
 
     @classmethod
     def of(cls, errors: list[list[OutputError]], baseline: Baseline, runs: int = 1) -> Measurement:
@@ -46,7 +48,7 @@ class Measurement:
         return cls(
             over_batches(errors),
             baseline.criterion.limit,
-            len(baseline),
+            baseline.batches_kept,
             baseline.synthetic,
             device.name,
             device.method,
@@ -54,6 +56,7 @@ class Measurement:
             device.target.name,
             device.is_software,
             baseline.criterion.ignored,
+            coverage=baseline.tally.coverage(baseline.criterion.ignored),
         )
 
     @property
@@ -69,6 +72,12 @@ class Measurement:
     @property
     def passed(self) -> bool:
         return self.worst.passed
+
+    @property
+    def caveats(self) -> list[str]:
+        """Where the data proved nothing, as sentences."""
+        held_out = self.validation.caveats if self.validation else []
+        return [*self.coverage.caveats(), *(f"validate: {caveat}" for caveat in held_out)]
 
     @property
     def failure(self) -> str:

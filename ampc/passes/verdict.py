@@ -28,6 +28,9 @@ _ASKED_FOR = ("user", "level")
 _REMEDIES = {
     "overflow": "--dtype bfloat16 has fp32's range, and a smaller --headroom allows more",
     "underflow": "--dtype bfloat16 has fp32's range",
+    "extreme": "--dtype bfloat16 has fp32's range",
+    "length": "--dtype bfloat16 has fp32's range",
+    "unrun": "--data that reaches those nodes lets them be lowered",
     "kernel": "another --dtype or --target may have the kernel",
     "host": "another --target may run it on the device",
     "placement": "--low {op} lowers it all the same",
@@ -170,7 +173,8 @@ def _weigh(context: Context, is_explained: bool) -> None:
     has_no_gain = after.traffic >= before.traffic and before.traffic > launch
     if not has_no_gain and after.launches - before.launches <= _FEW_LAUNCHES:
         context.note(
-            "it is estimated to cost no less than its input: it is too small, so kernel launches dominate"
+            "it is estimated to cost no less than its input: "
+            "it is too small, so kernel launches dominate"
         )
     elif _fed_weights(model):
         context.warn(f"{opening}: weights that are inputs are cast on each run; see --fold-weights")

@@ -19,6 +19,10 @@ from ampc.precision.rules import RULES, RuleContext
 from ampc.precision.sites import Site, SiteGraph
 from ampc.support.errors import listing
 
+# The wide rules give their reasons after the specific ones. "extreme" prices what the others left,
+# and any other reason comes before the one that lets the weights be rounded.
+_TURN = {"floor": 1, "length": 1, "mean": 1, "unrun": 1, "extreme": 2, SUMMATION: 3}
+
 
 def classify(
     site_graph: SiteGraph,
@@ -33,7 +37,7 @@ def classify(
             site_graph, [Decision(False, "level", "O0 lowers nothing")] * len(site_graph.sites), []
         )
     lists = default_lists(dtype_name(site_graph.dtype))
-    unsafe = _apply_rules(RuleContext(site_graph, ranges))
+    unsafe = _apply_rules(site_graph, ranges)
     record = read_record(site_graph.model)
     is_repeat = record and (record.dtype, record.level) == (dtype_name(site_graph.dtype), level)
     earlier = record.kept if record and is_repeat else {}
@@ -103,11 +107,10 @@ def _requirement(node: ir.Node) -> str | None:
     return reason
 
 
-def _apply_rules(context: RuleContext) -> dict[Site, Decision]:
-    site_graph = context.site_graph
+def _apply_rules(site_graph: SiteGraph, ranges: Ranges | None) -> dict[Site, Decision]:
     unsafe: dict[Site, Decision] = {}
-    # Any other rule's reason comes first, since this one lets the weights be rounded.
-    for name, rule in sorted(RULES.items(), key=lambda item: item[0] == SUMMATION):
+    context = RuleContext(site_graph, ranges, unsafe)
+    for name, rule in sorted(RULES.items(), key=lambda item: _TURN.get(item[0], 0)):
         for subject, why in rule(context):
             if isinstance(subject, ir.Value):
                 ends = [site_graph.writer.get(subject), *site_graph.readers.get(subject, ())]

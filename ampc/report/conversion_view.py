@@ -17,6 +17,7 @@ from ampc.graph.query import is_float_cast, name_of, nodes, operand, results
 from ampc.graph.tensors import LOW_TYPES, largest
 from ampc.passes.measurement import Measurement
 from ampc.precision.ranges import Ranges
+from ampc.report.coverage_text import covered, probed
 from ampc.report.islands import fp32_islands
 from ampc.report.page import number, page, remarks, section, text, tile
 from ampc.report.summary import NodeRow, Report
@@ -180,6 +181,9 @@ def _outputs(check: Measurement, is_validation: bool = False) -> str:
     figures = ("error", "tolerance", "over batches", "top-1 agreement")
     head = "<th>output</th>" + "".join(f'<th class="number">{name}</th>' for name in figures)
     about = f"The worst error on {_inputs(check.batches, check.synthetic)}, {check.method}."
+    about += f" It covers {covered(check.coverage)}."
+    if probes := probed(check.coverage):
+        about += f" In range too: {probes}."
     if is_validation:
         about += " Nothing was tuned to these."
     elif check.doubt:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ampc.passes.gradient_check import GradientCheck
 from ampc.passes.measurement import Measurement
+from ampc.report.coverage_text import covered, probed
 from ampc.report.terminal import say, show_table, show_warnings
 from ampc.runtime.compare import OutputError, worst_first
 from ampc.support.errors import listing
@@ -31,6 +32,9 @@ def check_lines(check: Measurement) -> Iterator[str]:
     yield f"error     {_against_tolerance(replace(check, validation=None))}"
     inputs = "synthetic inputs" if check.synthetic else "your data"
     yield f"checked   on {inputs} ({_batches(check)}), {check.method}"
+    yield f"covered   {covered(check.coverage)}"
+    if probes := probed(check.coverage):
+        yield f"in range  {probes}"
     if (held_out := check.validation) is not None:
         figure = f"{_against_tolerance(held_out)}, in {held_out.worst.name}"
         yield f"validated {figure}, on {_batches(held_out)} that nothing was tuned to"

@@ -17,6 +17,7 @@ from ampc.data.synthetic.probe import synthetic_batches
 from ampc.graph.query import nodes
 from ampc.graph.shapes.seen import volume
 from ampc.runtime.compare import OutputError
+from ampc.runtime.coverage import Tally
 from ampc.runtime.criterion import Criterion
 from ampc.runtime.devices import Device
 from ampc.runtime.emulate import DITHER, emulated
@@ -41,9 +42,12 @@ class Baseline:
         self.batches_seen = 0
         self.shapes: dict[str, tuple[int, ...]] = {}
         """Those of the largest batch of data, or of the first probe."""
+        self.tally = Tally(model)
+        self.made_up: set[str] = set()
+        """The tensors that only added, synthetic batches reached."""
         self.criterion = Criterion()
         self._owner: Baseline | None = None
-        self._time_limit = _time_limit(model) if synthetic else None
+        self._time_limit = time_limit(model) if synthetic else None
         self._offsets: list[int] = []
         self._spool = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
@@ -52,15 +56,35 @@ class Baseline:
         return len(self._offsets)
 
     def add(self, feeds: Feeds, trace: Trace, keep: bool) -> None:
+        if keep and not self.tally.admits(feeds, trace):
+            return
         self.batches_seen += 1
         if not (self.synthetic and self.shapes):
             self.shapes = max(self.shapes, trace.shapes, key=volume)
         for name, peak in trace.peaks.items():
             self.peaks[name] = max(peak, self.peaks.get(name, 0.0))
-        end = self._spool.seek(0, 2)
-        if keep and end < _ON_DISK:
-            self._offsets.append(end)
-            pickle.dump((dict(feeds), trace.outputs), self._spool, pickle.HIGHEST_PROTOCOL)
+        self.tally.add(feeds, trace)
+        if keep and self._spool.seek(0, 2) < _ON_DISK:
+            self._keep(feeds, trace)
+
+    def add_made_up(self, feeds: Feeds, trace: Trace, keep: bool) -> None:
+        """A batch for nodes that the others did not run. It changes no range that they measured."""
+        reached = self.tally.idle - trace.idle
+        self.made_up |= reached
+        self.peaks |= {name: peak for name, peak in trace.peaks.items() if name in reached}
+        self.tally.add(feeds, trace)
+        if keep:
+            self.tally.made_up_batches += 1
+            self._keep(feeds, trace)
+
+    def _keep(self, feeds: Feeds, trace: Trace) -> None:
+        self._offsets.append(self._spool.seek(0, 2))
+        pickle.dump((dict(feeds), trace.outputs), self._spool, pickle.HIGHEST_PROTOCOL)
+
+    @property
+    def batches_kept(self) -> int:
+        """Not counting those that were made up to run more nodes."""
+        return len(self) - self.tally.made_up_batches
 
     def batch(self, index: int) -> tuple[Feeds, dict[str, Any]]:
         self._spool.seek(self._offsets[index])
@@ -69,6 +93,7 @@ class Baseline:
 
     def judged_by(self, criterion: Criterion) -> Baseline:
         """The same batches and outputs, with another idea of what is right."""
+        self.tally.require_evidence(criterion.ignored)
         if criterion.metric is not None and len(self):
             feeds, expected = self.batch(0)
             criterion.metric.require_an_error(expected, feeds, criterion.limit)
@@ -129,6 +154,7 @@ def record_baseline(
     device: Device,
     progress: Callable[[str], None],
     keep_outputs: bool = True,
+    explore: Callable[[Baseline, Tracer], None] = lambda *_: None,
 ) -> Baseline:
     """With no ``batches``, uses the first synthetic inputs on which the model behaves."""
     try:
@@ -143,29 +169,32 @@ def record_baseline(
             if number % 50 == 0:
                 progress(f"calibrating on batch {number}")
             baseline.add(feeds, tracer.run(feeds), keep_outputs)
+        baseline.tally.require_evidence(())
+        explore(baseline, tracer)
         return baseline
     failure = "its inputs are of a kind that cannot be made up"
     for attempt in synthetic_batches(model):
         try:
-            traces = [tracer.run(feeds, _time_limit(model)) for feeds in attempt]
+            traces = [tracer.run(feeds, time_limit(model)) for feeds in attempt]
         except RunError as error:
             failure = str(error)
             continue
-        if any(_has_nan(output) for trace in traces for output in trace.outputs.values()):
+        if any(is_not_finite(output) for trace in traces for output in trace.outputs.values()):
             failure = "its outputs are not finite on them"
             continue
         baseline = Baseline(model, device, synthetic=True)
         for feeds, trace in zip(attempt, traces, strict=True):
             baseline.add(feeds, trace, keep_outputs)
+        explore(baseline, tracer)
         return baseline
     raise CannotRun(f"no valid synthetic input was found ({failure})")
 
 
-def _time_limit(model: ir.Model) -> float | None:
+def time_limit(model: ir.Model) -> float | None:
     return _PROBE_SECONDS if any(node.op_type == "Loop" for node in nodes(model.graph)) else None
 
 
-def _has_nan(output: Any) -> bool:
-    """Minus infinity is left alone: log-probabilities and masks hold it on purpose."""
+def is_not_finite(output: Any) -> bool:
+    """Some minus infinities are left alone: log-probabilities and masks hold them on purpose."""
     is_float = isinstance(output, np.ndarray) and output.dtype.kind == "f"
-    return is_float and not bool((output < np.inf).all())
+    return is_float and output.size > 0 and not -np.inf < output.max() < np.inf

@@ -37,6 +37,9 @@ class Trace:
     """Evenly spaced elements of each tensor of the main graph, if asked for."""
     shapes: dict[str, tuple[int, ...]]
     """Of the tensors from which all dynamic sizes follow."""
+    idle: frozenset[str] = frozenset()
+    """The tensors that held no value: their nodes did not run, or they were empty."""
+    nan: frozenset[str] = frozenset()
 
 
 class Tracer:
@@ -70,17 +73,20 @@ class Tracer:
     def run(self, feeds: Feeds, time_limit: float | None = None) -> Trace:
         results = self._runner.run(feeds, time_limit)
         peaks: dict[str, float] = {}
-        non_finite = set()
+        non_finite, nan = set(), set()
         entries = results[self._vector].tolist() if self._vector else []
         for (name, flags_nan), entry in zip(self._labels, entries, strict=True):
             if entry > 0 if flags_nan else entry == math.inf or math.isnan(entry):
                 non_finite.add(name)
+                if flags_nan:
+                    nan.add(name)
             elif not flags_nan and entry != _NEVER_RAN:
                 peaks[name] = max(peaks.get(name, 0.0), abs(entry))
         samples = {name: results[output] for name, output in self._samples.items()}
         shapes = {name: tuple(results[output].tolist()) for name, output in self._shapes.items()}
         outputs = {name: results[name] for name in self._outputs}
-        return Trace(outputs, peaks, non_finite, samples, shapes)
+        idle = frozenset(name for name, _ in self._labels).difference(peaks, non_finite)
+        return Trace(outputs, peaks, non_finite, samples, shapes, idle, frozenset(nan))
 
     def _instrument(
         self, model: ir.Model, graph: ir.Graph, watched: Collection[str]

@@ -18,6 +18,13 @@ from tests.conversion.judging import (
 from tests.helpers import CASES, case_names
 
 NO_BFLOAT16_KERNELS = {"LSTM", "GRU"}
+SEEN_ONLY_BY_RUNNING = {"start_token_outlier"}
+CONVERSIONS = [
+    ("float16", "data"),
+    ("float16", "probe"),
+    ("float16", "rules"),
+    ("bfloat16", "data"),
+]
 
 
 def arrays(name, kind):
@@ -30,10 +37,14 @@ def interface(model, fed):
     return [(value.name, value.type.tensor_type.elem_type) for value in ends]
 
 
-@pytest.mark.parametrize("name", case_names())
 @pytest.mark.parametrize(
-    ("dtype", "source"),
-    [("float16", "data"), ("float16", "probe"), ("float16", "rules"), ("bfloat16", "data")],
+    ("name", "dtype", "source"),
+    [
+        (name, dtype, source)
+        for name in case_names()
+        for dtype, source in CONVERSIONS
+        if source != "rules" or name not in SEEN_ONLY_BY_RUNNING
+    ],
 )
 def test_case_is_right_and_mostly_in_16_bits(name, dtype, source):
     path, feeds = CASES / name / "model.onnx", arrays(name, "feeds")

@@ -37,7 +37,8 @@ def test_an_integer_output_is_exact_unless_given_a_share():
     strict = convert(scores(), data=ROWS).report
     assert (strict.low_share, strict.passed) == (0, True)
     relaxed = convert(scores(), data=ROWS, tolerances={"tok*": 0.01}).report
-    assert (relaxed.low_share, relaxed.passed, relaxed.warnings) == (1, True, [])
+    assert (relaxed.low_share, relaxed.passed) == (1, True)
+    assert not [warning for warning in relaxed.warnings if "token" in warning]
     assert 0 < by_name(relaxed.check)["token"].error < 0.01
 
 

@@ -16,13 +16,14 @@ import numpy as np
 import onnx_ir as ir
 
 from ampc.data.feeds import Feeds, required_inputs
+from ampc.data.synthetic.scales import stated_scale
 from ampc.data.synthetic.sizes import Place, implied_sizes, is_fixed
 from ampc.data.synthetic.uses import Table, Uses, uses_of
 from ampc.graph.query import element_type, name_of, op_name, operand
 from ampc.graph.shapes.declared import Declared, declared_dims
 from ampc.graph.shapes.dims import Dim, dims_of
 from ampc.graph.shapes.size import Size, evaluate, parse
-from ampc.graph.tensors import Array
+from ampc.graph.tensors import FLOATS, Array
 
 Shape = tuple[int, ...]
 
@@ -170,6 +171,8 @@ def _batch(uses: dict[ir.Value, Uses], sizes: _Sizes, attempt: _Attempt, number:
         dtype = element_type(value)
         assert dtype is not None
         values = _values(dtype, sizes.shapes[value], used, sizes, attempt, number, random)
+        if is_signal(used, sizes.shapes[value], dtype) and (scale := stated_scale(value)):
+            values = scale.applied_to(values)
         array = np.array(values, dtype.numpy(), order="C")
         batch[name_of(value)] = [array, array] if isinstance(value.type, ir.SequenceType) else array
     return batch
@@ -210,16 +213,27 @@ def _values(
         return np.full(shape, attempt.count)
     if attempt.floats == "ones":
         return np.ones(shape)
-    is_setting = len(shape) < 2 and math.prod(shape) < 4  # a rate, a scale or a temperature
+    is_setting = _is_setting(shape)
     if is_setting or attempt.floats == "uniform":
         return random.uniform(0.5 if is_setting else 0.01, 0.99, shape)
     return random.standard_normal(shape, np.float32)
 
 
+def _is_setting(shape: Shape) -> bool:
+    """A rate, a scale or a temperature."""
+    return len(shape) < 2 and math.prod(shape) < 4
+
+
+def is_signal(uses: Uses, shape: Shape, dtype: ir.DataType) -> bool:
+    """Whether an input holds measurements, which could come on any scale."""
+    has_a_role = uses.is_mask or uses.bounds_range or uses.tables or _is_setting(shape)
+    return dtype in FLOATS and not has_a_role and math.prod(shape) > 0
+
+
 def _index_range(tables: Sequence[Table], sizes: _Sizes, attempt: _Attempt) -> tuple[int, int]:
     """The least and the greatest id that falls within every table."""
     ranges = []
-    for rows, scale, offset in tables:
+    for rows, scale, offset, _ in tables:
         last = sizes.size(rows, min(attempt.rows, attempt.length)) - 1
         ranges.append(sorted((-offset / scale, (last - offset) / scale)))
     usable = [ends for ends in ranges if all(map(math.isfinite, ends))] or [[0, 0]]

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from ampc.graph.control_flow import Read, ties
-from ampc.graph.query import attribute, op_name, operand, results
+from ampc.graph.query import attribute, element_type, op_name, operand, results
 from ampc.graph.shapes.dims import Dim, dims_of
-from ampc.graph.tensors import scalar_constant
+from ampc.graph.tensors import FLOATS, scalar_constant
 
 _MOVES = {
     "Cast", "Clip", "Compress", "Expand", "Flatten", "Gather", "GatherElements", "GatherND",
@@ -48,6 +48,8 @@ class Table(NamedTuple):
     rows: Dim
     scale: float
     offset: float
+    stored: ir.Value | None = None
+    """The table, if it is a float constant whose first axis is the one."""
 
 
 @dataclass
@@ -97,8 +99,10 @@ def _record(uses: Uses, node: ir.Node, position: int, scale: float, offset: floa
     other = operand(node, 1 - position) if position < 2 else None
     if (op, position) in _TABLES:
         table, axis = _TABLES[op, position]
-        rows = _dim(operand(node, table), attribute(node, "axis", axis))
-        uses.tables.append(Table(rows, scale, offset))
+        source, axis = operand(node, table), attribute(node, "axis", axis)
+        is_stored = op in ("Gather", _EMBEDDING) and axis == 0 and element_type(source) in FLOATS
+        stored = source if is_stored and source and source.const_value is not None else None
+        uses.tables.append(Table(_dim(source, axis), scale, offset, stored))
     elif (op, position) == ("OneHot", 0) and (depth := scalar_constant(other)):
         uses.tables.append(Table(int(depth), scale, offset))
     elif op in ("LSTM", "GRU", "RNN") and position == 4:

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from ampc.graph.query import attribute, op_name, operand
-from ampc.graph.shapes.dims import dims_of
+from ampc.graph.query import attribute, op_name, operand, operands
+from ampc.graph.shapes.dims import Dim, dims_of
 from ampc.graph.shapes.symbolic import known_ints
 
 
@@ -35,32 +35,45 @@ def count(dims: Iterable[object]) -> float:
 
 def terms(node: ir.Node) -> float:
     """How many numbers each result of a reduction or a product adds up; perhaps infinite."""
-    op, first, second = op_name(node), dims_of(operand(node, 0)), dims_of(operand(node, 1))
-    if op in ("Conv", "ConvTranspose") and second:
+    op, weights = op_name(node), dims_of(operand(node, 1))
+    if op in ("Conv", "ConvTranspose") and weights:
         if op == "Conv":
-            return count(second[1:])
+            return count(weights[1:])
         apart = count([attribute(node, "group", 1), *attribute(node, "strides", [])])
-        return count([second[0], *second[2:]]) / apart
-    if op in ("MatMul", "Gemm"):
-        left = first and first[0 if attribute(node, "transA") else -1]
-        right = second and second[-1 if attribute(node, "transB") else -min(2, len(second))]
-        return min(count([left]), count([right]))
-    if op == "Einsum":
-        return _einsum_terms(node)
+        return count([weights[0], *weights[2:]]) / apart
     if op == "AveragePool":
         return count(attribute(node, "kernel_shape"))
+    return count(summed_sizes(node))
+
+
+def summed_sizes(node: ir.Node) -> list[Dim]:
+    """The sizes of the axes that a reduction, a CumSum or a matrix product adds along."""
+    op, first, second = op_name(node), dims_of(operand(node, 0)), dims_of(operand(node, 1))
+    if op in ("MatMul", "Gemm"):
+        left = first[0 if attribute(node, "transA") else -1] if first else None
+        is_last = attribute(node, "transB") or len(second or ()) == 1
+        right = second[-1 if is_last else -2] if second else None
+        return [_best_known(left, right)]
+    if op == "Einsum":
+        return _einsum_sizes(node)
     axes = reduced_axes(node) if op.startswith(("Reduce", "Global")) else None
-    return math.inf if axes is None or first is None else count(first[axis] for axis in axes)
+    if op == "CumSum":
+        axes = known_ints(operands(node)[1])
+    return [None] if axes is None or first is None else [first[axis] for axis in axes]
 
 
-def _einsum_terms(node: ir.Node) -> float:
+def _best_known(*dims: Dim) -> Dim:
+    return min(dims, key=lambda dim: (count([dim]), dim is None))
+
+
+def _einsum_sizes(node: ir.Node) -> list[Dim]:
     given, arrow, result = attribute(node, "equation").replace(" ", "").partition("->")
-    sizes: dict[str, float] = {}
+    sizes: dict[str, Dim] = {}
     for term, value in zip(given.split(","), node.inputs, strict=True):
         head, _, tail = term.partition("...")
         dims = dims_of(value) or (None,) * len(head + tail)
         named = (*dims[: len(head)], *dims[len(dims) - len(tail) :])
         for letter, dim in zip(head + tail, named, strict=True):
-            sizes[letter] = min(sizes.get(letter, math.inf), count([dim]))
+            sizes[letter] = _best_known(sizes.get(letter), dim)
     kept = result if arrow else [letter for letter in sizes if given.count(letter) == 1]
-    return math.prod(size for letter, size in sizes.items() if letter not in kept)
+    return [size for letter, size in sizes.items() if letter not in kept]

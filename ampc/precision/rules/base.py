@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from ampc.graph import marks, ops
-from ampc.graph.query import nodes, operands
+from ampc.graph.query import nodes, operand, operands
+from ampc.graph.shapes.reductions import terms
 from ampc.graph.tensors import largest, scalar_constant
 from ampc.precision.mask_fills import adds_its_fill
 from ampc.precision.ranges import Ranges
@@ -25,6 +26,8 @@ SiteTest = Callable[[Site], bool]
 class RuleContext:
     site_graph: SiteGraph
     ranges: Ranges | None
+    kept: Collection[Site] = ()
+    """What the rules before this one keep."""
 
     @functools.cached_property
     def nodes(self) -> list[ir.Node]:
@@ -40,6 +43,12 @@ class RuleContext:
 
     def peak(self, value: ir.Value) -> float | None:
         return self.ranges.peaks.get(value.name or "") if self.ranges else None
+
+    def peak_on_data(self, value: ir.Value) -> float | None:
+        """None where only synthetic inputs reached it."""
+        ranges = self.ranges
+        is_real = ranges and not ranges.synthetic and value.name not in ranges.made_up
+        return self.peak(value) if is_real else None
 
     def forward(self, *names: str) -> Iterator[Site]:
         """Sites of these ops outside the backward pass, where the loss scaler guards the range.
@@ -100,6 +109,17 @@ def rule(name: str) -> Callable[[Rule], Rule]:
 def is_light(site: Site) -> bool:
     """Whether keeping it in fp32 is cheap: it is not a matrix product or a convolution."""
     return site.op not in ops.HEAVY
+
+
+def is_square(site: Site) -> bool:
+    if site.op == "Pow":
+        return scalar_constant(operand(site.node, 1)) == 2
+    return site.op == "Mul" and site.node.inputs[0] is site.node.inputs[1]
+
+
+def is_outer_product(site: Site) -> bool:
+    """A matrix product that adds nothing up, and so is as cheap as an elementwise one."""
+    return site.op in ("MatMul", "Gemm", "Einsum") and terms(site.node) == 1
 
 
 def scalar_operands(site: Site) -> list[float]:

@@ -7,7 +7,14 @@ import onnx_ir as ir
 from ampc.graph import marks, ops
 from ampc.graph.query import attribute, element_type, op_name, operand, operands, produced_by
 from ampc.graph.tensors import FLOAT, FLOATS, is_constant, scalar_constant, step_at_one
-from ampc.precision.rules.base import Findings, RuleContext, because, is_light, rule
+from ampc.precision.rules.base import (
+    Findings,
+    RuleContext,
+    because,
+    is_light,
+    is_outer_product,
+    rule,
+)
 from ampc.precision.sites import Site
 
 _SIZE_OPERANDS = {
@@ -87,21 +94,28 @@ def counts_and_positions(context: RuleContext) -> Findings:
         is_converted = site.op == "Cast" and element_type(site.node.inputs[0]) in _WIDE_INTEGERS
         is_derived = bool(variable) and counts.issuperset(variable)
         is_count = is_converted or is_derived or site.op in ("Range", "CumSum")
-        if is_count and is_light(site) and not site.node.meta.get(marks.FILLS_MASK):
+        is_cheap = is_light(site) or is_outer_product(site)
+        if is_count and is_cheap and not site.node.meta.get(marks.FILLS_MASK):
             counts.update(site.writes)
             yield site, "it holds counts, positions or a running sum"
 
     def makes_angles(site: Site) -> bool:
         computed = [value for value in site.inputs if _varies(context, value)]
-        return is_light(site) or counts.issuperset(computed)
+        return is_light(site) or is_outer_product(site) or counts.issuperset(computed)
 
     def has_small_angle(wave: Site) -> bool:
-        """As in a periodic activation. A made-up input says nothing of a real time or position."""
+        """As in a periodic activation. Not one that grows with a position, as longer inputs will.
+
+        Nor does a made-up input say anything of a real time.
+        """
         peak = context.peak(operands(wave.node)[0])
         if context.ranges is None or peak is None or peak * step > _LARGEST_ANGLE_STEP:
             return False
-        before = context.upstream(wave.inputs, is_light) if context.ranges.synthetic else ()
-        return not any(value.is_graph_input() for s in (wave, *before) for value in s.inputs)
+        before = context.upstream(wave.inputs, makes_angles)
+        sources = [value for site in (wave, *before) for value in site.inputs]
+        if not counts.isdisjoint(sources):
+            return False
+        return not (context.ranges.synthetic and any(value.is_graph_input() for value in sources))
 
     step = step_at_one(context.site_graph.dtype)
     waves = [site for site in context.forward(*_TRIGONOMETRY) if not has_small_angle(site)]

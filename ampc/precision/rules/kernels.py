@@ -50,7 +50,7 @@ def rounded_variance(context: RuleContext) -> Findings:
         if x is None:
             continue
         if Holds.VARIANCE in found.holds:
-            peak = context.peak(x) if ranges and not ranges.synthetic else None
+            peak = context.peak_on_data(x)
             if not ranges or peak is None or peak**2 * ranges.headroom > context.limit:
                 yield (
                     site,

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from ampc.graph import marks, ops
-from ampc.graph.query import operand
-from ampc.graph.tensors import scalar_constant
 from ampc.precision.rules.base import (
     Findings,
     RuleContext,
     because,
     is_light,
+    is_square,
     rule,
     scalar_operands,
 )
@@ -21,12 +20,6 @@ _LARGEST_EPSILON = 1.001e-4
 _REDUCTIONS = {"ReduceMean", "ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare"}
 _RESHAPES = ops.VIEWS | {"Expand", "Cast"}
 _ON_THE_WAY_TO_A_DIVISOR = _RESHAPES | {"Sqrt", "Reciprocal", "Pow"}
-
-
-def _is_square(site: Site) -> bool:
-    if site.op == "Pow":
-        return scalar_constant(operand(site.node, 1)) == 2
-    return site.op == "Mul" and site.node.inputs[0] is site.node.inputs[1]
 
 
 def _is_guard(site: Site) -> bool:
@@ -48,7 +41,7 @@ def written_out_norm(context: RuleContext) -> Findings:
             yield from ((node, f"it is part of a written-out {op}") for node in norm.nodes)
     for site in context.forward("ReduceMean", "ReduceSum"):
         square = context.site_graph.writer.get(site.inputs[0]) if site.inputs else None
-        if square is not None and _is_square(square):
+        if square is not None and is_square(square):
             after = context.downstream(site.writes, is_light, _leads_on)
             yield from because([square, site, *after], "it computes or uses a mean of squares")
 
@@ -64,7 +57,7 @@ def trained_batch_norm(context: RuleContext) -> Findings:
 @rule("epsilon")
 def tiny_epsilon(context: RuleContext) -> Findings:
     def is_statistic(site: Site) -> bool:
-        return site.op in _REDUCTIONS | _RESHAPES | {"Sqrt", "Abs"} or _is_square(site)
+        return site.op in _REDUCTIONS | _RESHAPES | {"Sqrt", "Abs"} or is_square(site)
 
     for site in filter(_is_guard, context.forward("Add", "Max", "Clip")):
         after = context.downstream(site.writes, is_light, _leads_on)

@@ -28,7 +28,7 @@ _SHRINKING = ops.NORMS | {
 }  # fmt: skip
 
 
-def _stays_large(site: Site) -> bool:
+def stays_large(site: Site) -> bool:
     is_scaled_down = site.op == "Mul" and any(abs(n) < 1 for n in scalar_operands(site))
     return site.op not in _SHRINKING and not is_scaled_down
 
@@ -36,7 +36,7 @@ def _stays_large(site: Site) -> bool:
 def _with_sequel(context: RuleContext, site: Site) -> list[Site]:
     return [
         site,
-        *context.downstream(site.writes if _stays_large(site) else (), is_light, _stays_large),
+        *context.downstream(site.writes if stays_large(site) else (), is_light, stays_large),
     ]
 
 
@@ -53,7 +53,7 @@ def long_sum(context: RuleContext) -> Findings:
         ):
             continue
         count = terms(site.node)
-        peak = context.peak(site.node.outputs[0]) if ranges and not ranges.synthetic else None
+        peak = context.peak_on_data(site.node.outputs[0])
         if peak is not None and ranges and is_mean:
             is_safe = peak * count * ranges.headroom <= context.limit
         else:
