@@ -58,6 +58,19 @@ def true_error(model, step, batch):
     return relative_error(trainer.gradients(batch), exact)
 
 
+@pytest.mark.parametrize("name", SLOPES)
+def test_a_steep_slope_is_safe_without_running_the_model(name):
+    model = model_of(SLOPES[name])
+    step = compiled(model, level="O2", probe=False)
+    assert step.report.gradient is None
+    assert true_error(model, step, batch_of(quiet=1e-3 if "Log" in SLOPES[name] else 1e-4)) < 0.1
+
+
+def test_a_floor_under_the_operand_needs_no_rule():
+    step = compiled(model_of(f"{POWER} q = Add(p, one) m = Sqrt(q)"), level="O2", probe=False)
+    assert "slope" not in step.report.fp32_causes
+
+
 def test_what_no_loss_scale_saves_is_found_by_running():
     """The products themselves round to zero, which no rule can know."""
     model, batch = model_of(SLOPES["root"]), batch_of(quiet=1e-9)

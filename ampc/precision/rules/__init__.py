@@ -9,6 +9,7 @@ from ampc.precision.rules import (
     masks,
     measured,
     normalizing,
+    slopes,
     stored,
     sums,
     updates,
@@ -17,5 +18,5 @@ from ampc.precision.rules.base import RULES, Findings, RuleContext, rule
 
 __all__ = [
     "RULES", "Findings", "RuleContext", "coverage", "discrete", "kernels", "lengths", "magnitudes",
-    "masks", "measured", "normalizing", "rule", "stored", "sums", "updates",
+    "masks", "measured", "normalizing", "rule", "slopes", "stored", "sums", "updates",
 ]  # fmt: skip
