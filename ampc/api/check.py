@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx_ir as ir
 
-from ampc.data.feeds import read_batches, required_inputs
+from ampc.data.decoding.feeds import model_batches
+from ampc.data.feeds import required_inputs
+from ampc.graph.caches import find_caches
 from ampc.graph.io.load import ModelSource
 from ampc.graph.query import element_type, name_of, op_name, values
+from ampc.graph.tensors import dtype_name
 from ampc.passes.manager import load_normalized, require_dtype
 from ampc.passes.measure import validation_baseline
 from ampc.passes.measurement import Measurement
@@ -21,11 +24,12 @@ from ampc.runtime.calibration import CannotRun, record_baseline
 from ampc.runtime.criterion import Criterion
 from ampc.runtime.devices import resolve_device
 from ampc.runtime.divergence import trace_divergence
+from ampc.runtime.generation import Generation, compare_generations, generating_decoder
 from ampc.runtime.session import RunError
 from ampc.support.errors import AmpcError, did_you_mean
 from ampc.support.files import PathLike
 from ampc.support.options.model import checked, options_of
-from ampc.support.options.precision import Tolerances
+from ampc.support.options.precision import Generate, Tolerances
 from ampc.support.settings import Settings, default_target
 
 
@@ -37,6 +41,8 @@ class Comparison:
     first_divergence: dict[str, str] | None
     """Likewise, the first node whose result is further than the tolerance from the reference."""
     notes: list[str]
+    generation: Generation | None = None
+    """What the two generated, if that was asked for."""
 
     @property
     def error(self) -> float:
@@ -44,11 +50,13 @@ class Comparison:
 
     @property
     def passed(self) -> bool:
-        return self.check.passed
+        return self.check.passed and (self.generation is None or self.generation.passed)
 
     def to_dict(self) -> dict[str, Any]:
         located = {name: item for name, item in vars(self).items() if name != "check"}
-        return measurement_table(self.check) | located
+        generation = self.generation and self.generation.to_dict()
+        verdict = {"generation": generation, "passed": self.passed}
+        return measurement_table(self.check) | located | verdict
 
 
 def check(
@@ -63,14 +71,17 @@ def check(
     ignore_outputs: Sequence[str] = (),
     metric: Callable[..., float] | PathLike | None = None,
     validate: Any = None,
+    generate: int | None = None,
 ) -> Comparison:
     """Run both models on ``data``, or on synthetic inputs, and compare their outputs.
 
     ``target`` says whose kernels are run or emulated. By default it is the one that the candidate
-    was converted for, or else the device's own, or else ``cuda``. The rest is as in ``convert``.
+    was converted for, or else the device's own, or else ``cuda``. With ``generate``, two decoders
+    must also give that many greedy tokens alike, from each prompt. The rest is as in ``convert``.
     """
     given = {"tolerance": tolerance, "tolerances": tolerances, "ignore_outputs": ignore_outputs}
     options = Tolerances(**checked(given | {"metric": metric}, options_of(Tolerances)))
+    generate = options_of(Generate)["generate"].check(generate, "generate")
     expected, actual = load_normalized(reference), load_normalized(candidate)
     is_bfloat16 = any(element_type(v) == ir.DataType.BFLOAT16 for v in values(actual.graph))
     dtype = "bfloat16" if is_bfloat16 else "float16"
@@ -82,20 +93,20 @@ def check(
     criterion = Criterion.of(expected, dtype, options)
     _match_interfaces(expected, actual, criterion.ignored)
     resolved = resolve_device(device, settings.target, dtype)
-    notes: list[str] = []
-    batches = (
-        None if data is None else read_batches(data, list(expected.graph.inputs), notes.append)
-    )
+    decoder = generating_decoder(expected, actual) if generate else None
+    notes = list(_unfit_cache(expected, actual))
+    batches = None if data is None else model_batches(data, expected, notes.append)
     try:
         baseline = record_baseline(expected, batches, resolved, lambda _: None)
     except CannotRun as error:
         raise AmpcError(f"the reference cannot be run: {error}") from error
     baseline = baseline.judged_by(criterion)
     errors = baseline.errors(actual)
-    measured = Measurement.of(errors, baseline)
+    measured, recorded = Measurement.of(errors, baseline), [baseline]
     if validate is not None:
         held_out = validation_baseline(baseline, validate, notes.append)
         held_out_errors = held_out.errors(actual)
+        recorded.append(held_out)
         if measured.passed:  # any failure is then to be traced on these
             baseline, errors = held_out, held_out_errors
         measured = replace(measured, validation=Measurement.of(held_out_errors, held_out))
@@ -105,7 +116,25 @@ def check(
         with contextlib.suppress(RunError):  # the failure itself is already in the report
             traced = trace_divergence(expected, actual, baseline.batch(worst)[0], resolved)
             overflow, divergence = traced.first_overflow, traced.first_above(criterion.limit)
-    return Comparison(measured, _located(overflow), _located(divergence), notes + measured.caveats)
+    generation = None
+    if decoder and generate:
+        prompts = (feeds for each in recorded for feeds in each.given())
+        generation = compare_generations(decoder, expected, actual, prompts, generate, resolved)
+    notes += measured.caveats
+    return Comparison(measured, _located(overflow), _located(divergence), notes, generation)
+
+
+def _unfit_cache(reference: ir.Model, candidate: ir.Model) -> Iterator[str]:
+    """Runs here take and give fp32, which would hide that a user cannot feed the cache back."""
+    ends = {v.name: element_type(v) for v in (*candidate.graph.inputs, *candidate.graph.outputs)}
+    for cache in find_caches(reference.graph):
+        taken, given = ends.get(cache.past.name), ends.get(cache.present.name)
+        if taken is not None and given is not None and taken != given:
+            yield (
+                f"the candidate gives {cache.present.name!r} as {dtype_name(given)} but takes "
+                f"{cache.past.name!r} as {dtype_name(taken)}, so its cache needs a cast to go back"
+            )
+            return
 
 
 def _located(node: ir.Node | None) -> dict[str, str] | None:

@@ -22,6 +22,7 @@ def command(
 ) -> None:
     """Compare any two models under true rounding."""
     from ampc.api.check import check
+    from ampc.report.generation_text import generation_lines
     from ampc.report.terminal import say, show_table
     from ampc.report.text import check_lines, error_text, spread_text
     from ampc.runtime.compare import worst_first
@@ -42,6 +43,8 @@ def command(
         ]
         show_table(("output", "error", "tolerance", "over batches", "top-1 agreement"), rows)
         for line in check_lines(found.check):
+            say(line)
+        for line in generation_lines(found.generation) if found.generation else ():
             say(line)
         say(
             f"kernels   those of {found.check.target}{', emulated' * (found.check.device == 'cpu')}"

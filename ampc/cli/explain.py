@@ -8,7 +8,7 @@ from ampc.cli import common
 from ampc.cli.flags import given, with_flags
 from ampc.support.options.commands import CONVERT, OP_LISTS, leaving_out
 
-_OPTIONS = leaving_out(CONVERT, "plan", "low_io")
+_OPTIONS = leaving_out(CONVERT, "plan", "low_io", "low_cache")
 
 
 @with_flags(_OPTIONS, OP_LISTS)

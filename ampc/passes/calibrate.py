@@ -62,7 +62,8 @@ def record(
     context: Context, options: Calibrate, with_outputs: bool
 ) -> tuple[Baseline, Ranges] | None:
     """Run the model as it now is, or a step's forward part. None if it computes nothing."""
-    from ampc.data.feeds import data_files, read_batches
+    from ampc.data.decoding.feeds import model_batches
+    from ampc.data.feeds import data_files
     from ampc.runtime.calibration import record_baseline
     from ampc.runtime.devices import resolve_device
     from ampc.runtime.exploration import Explorer
@@ -76,7 +77,7 @@ def record(
     if options.data is not None:
         context.protect(*data_files(options.data))
         note = None if is_step else context.note  # a step's data also holds labels
-        batches = read_batches(options.data, list(model.graph.inputs), note)
+        batches = model_batches(options.data, model, note)
     explorer = Explorer(LOW_TYPES[context.settings.dtype], with_outputs, guesses=not is_step)
     baseline = record_baseline(model, batches, device, context.progress, with_outputs, explorer)
     return baseline, explorer.ranges(baseline, options.headroom)

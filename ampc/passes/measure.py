@@ -53,14 +53,14 @@ def run(context: Context, options: Measure) -> bool:
 
 def validation_baseline(baseline: Baseline, data: Any, note: Callable[[str], None]) -> Baseline:
     """The original model's outputs on other data, to be judged in the same way."""
-    from ampc.data.feeds import read_batches
+    from ampc.data.decoding.feeds import model_batches
     from ampc.runtime.calibration import record_baseline
 
-    batches = read_batches(data, list(baseline.model.graph.inputs), note)
+    batches = model_batches(data, baseline.model, note)
     try:
         found = record_baseline(baseline.model, batches, baseline.device, lambda _: None)
     except AmpcError as error:
         raise AmpcError(f"validate: {error}") from error
-    if len(found) < found.batches_seen:
-        note(f"only the first {len(found)} batches of the validation data were checked")
+    if (kept := found.batches_kept) < found.batches_seen:
+        note(f"only the first {kept} batches of the validation data were checked")
     return found.judged_by(baseline.criterion)

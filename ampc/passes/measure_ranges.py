@@ -22,8 +22,7 @@ def run(context: Context) -> bool:
         if isinstance(options.data, Iterator):
             if not baseline:
                 raise CannotRun("the data could be read only once; give it as a list")
-            kept = (baseline.batch(index)[0] for index in range(baseline.batches_kept))
-            options = replace(options, data=kept)
+            options = replace(options, data=baseline.given())
         found = record(context, options, with_outputs=False)
     except (CannotRun, AmpcError) as error:  # the inputs may no longer be those of the data
         context.warn(f"only the safety rules were applied, since the ranges expired: {error}")

@@ -145,6 +145,8 @@ def _why_failed(context: Context, plan: Plan) -> str:
     if forced:
         return f"what --low names is never returned to fp32; try without {listing(sorted(forced))}"
     if plan.site_graph.low_io:
+        if context.options.get("classify", {}).get("low_cache"):
+            return "the cache stays 16-bit whatever the error; try without --low-cache"
         return "what --low-io names stays 16-bit whatever the error; try with fewer"
     if any(decision.low for decision in plan.decisions):
         return (

@@ -16,6 +16,8 @@ def covered(coverage: Coverage) -> str:
     nodes = f"{ran} of {total} node{'s' * (total != 1)} of float arithmetic"
     if count := coverage.made_up_batches:
         nodes += f", some through {count} more synthetic batch{'es' * (count > 1)}"
+    if count := coverage.steps:
+        nodes += f"; {count} more step{'s' * (count > 1)} with the cache fed back"
     inputs = [_input(name, seen) for name, seen in coverage.inputs.items()]
     if (more := len(inputs) - _MOST_INPUTS) > 0:
         inputs[_MOST_INPUTS:] = [f"{more} more input{'s' * (more > 1)}"]

@@ -7,12 +7,14 @@ import itertools
 import pickle
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from ampc.data.decoding.feeds import next_step, synthetic_prompts
+from ampc.data.decoding.roles import Decoder, find_decoder
 from ampc.data.synthetic.probe import synthetic_batches
 from ampc.graph.query import nodes
 from ampc.graph.shapes.seen import volume
@@ -24,11 +26,14 @@ from ampc.runtime.emulate import DITHER, emulated
 from ampc.runtime.runner import Feeds, Runner, runnable
 from ampc.runtime.session import RunError
 from ampc.runtime.trace import Trace, Tracer
+from ampc.support.errors import AmpcError
 
 _IN_MEMORY = 16 * 2**20
 _ON_DISK = 4 * 2**30
 _DITHERS = (1.0, 0.93, 0.81, 0.67)  # the first is true rounding; none can cause an overflow
 _PROBE_SECONDS = 60  # made-up inputs may never meet a Loop's condition
+_STEPS = 4
+_PROMPTS_WITH_STEPS = 8  # each step is one more batch for the search to check
 
 
 class Baseline:
@@ -41,7 +46,7 @@ class Baseline:
         self.peaks: dict[str, float] = {}
         self.batches_seen = 0
         self.shapes: dict[str, tuple[int, ...]] = {}
-        """Those of the largest batch of data, or of the first probe."""
+        """Those of the largest batch of data or the first probe; for a decoder, of a step."""
         self.tally = Tally(model)
         self.made_up: set[str] = set()
         """The tensors that only added, synthetic batches reached."""
@@ -49,23 +54,36 @@ class Baseline:
         self._owner: Baseline | None = None
         self._time_limit = time_limit(model) if synthetic else None
         self._offsets: list[int] = []
+        """The given batches come first, and then those that were made from them."""
+        self.batches_kept = 0
+        """Of those that were given, not counting a decoder's steps or any that were made up."""
         self._spool = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
 
     def __len__(self) -> int:
         return len(self._offsets)
 
-    def add(self, feeds: Feeds, trace: Trace, keep: bool) -> None:
+    def add(self, feeds: Feeds, trace: Trace, keep: bool) -> bool:
+        """Returns whether the batch counts: one without a finite output does not."""
         if keep and not self.tally.admits(feeds, trace):
-            return
+            return False
         self.batches_seen += 1
-        if not (self.synthetic and self.shapes):
+        if not (self.synthetic and self.shapes) and not self.tally.steps:
             self.shapes = max(self.shapes, trace.shapes, key=volume)
-        for name, peak in trace.peaks.items():
-            self.peaks[name] = max(peak, self.peaks.get(name, 0.0))
-        self.tally.add(feeds, trace)
-        if keep and self._spool.seek(0, 2) < _ON_DISK:
-            self._keep(feeds, trace)
+        self._measure(feeds, trace)
+        if keep and self._has_room():
+            self._keep(feeds, trace, self.batches_kept)
+            self.batches_kept += 1
+        return True
+
+    def add_step(self, feeds: Feeds, trace: Trace, keep: bool) -> None:
+        """Most runs of a decoder are steps, so theirs are the sizes to go by."""
+        self.shapes = max(self.shapes if self.tally.steps else {}, trace.shapes, key=volume)
+        self._measure(feeds, trace)
+        if not keep or self._has_room():
+            self.tally.steps += 1
+            if keep:
+                self._keep(feeds, trace, len(self))
 
     def add_made_up(self, feeds: Feeds, trace: Trace, keep: bool) -> None:
         """A batch for nodes that the others did not run. It changes no range that they measured."""
@@ -75,16 +93,22 @@ class Baseline:
         self.tally.add(feeds, trace)
         if keep:
             self.tally.made_up_batches += 1
-            self._keep(feeds, trace)
+            self._keep(feeds, trace, len(self))
 
-    def _keep(self, feeds: Feeds, trace: Trace) -> None:
-        self._offsets.append(self._spool.seek(0, 2))
+    def _measure(self, feeds: Feeds, trace: Trace) -> None:
+        for name, peak in trace.peaks.items():
+            self.peaks[name] = max(peak, self.peaks.get(name, 0.0))
+        self.tally.add(feeds, trace)
+
+    def _has_room(self) -> bool:
+        return self._spool.seek(0, 2) < _ON_DISK
+
+    def _keep(self, feeds: Feeds, trace: Trace, index: int) -> None:
+        self._offsets.insert(index, self._spool.seek(0, 2))
         pickle.dump((dict(feeds), trace.outputs), self._spool, pickle.HIGHEST_PROTOCOL)
 
-    @property
-    def batches_kept(self) -> int:
-        """Not counting those that were made up to run more nodes."""
-        return len(self) - self.tally.made_up_batches
+    def given(self) -> Iterator[Feeds]:
+        return (self.batch(index)[0] for index in range(self.batches_kept))
 
     def batch(self, index: int) -> tuple[Feeds, dict[str, Any]]:
         self._spool.seek(self._offsets[index])
@@ -163,17 +187,25 @@ def record_baseline(
         for _ in batches or ():  # bad data is an error all the same
             pass
         raise CannotRun(str(error)) from error
+    decoder = find_decoder(model)
+
+    def add(baseline: Baseline, feeds: Feeds, trace: Trace) -> None:
+        counts = baseline.add(feeds, trace, keep_outputs)
+        if decoder and counts and baseline.batches_seen <= _PROMPTS_WITH_STEPS:
+            for step in _steps(decoder, tracer, baseline, feeds, trace):
+                baseline.add_step(*step, keep_outputs)
+
     if batches is not None:
         baseline = Baseline(model, device, synthetic=False)
         for number, feeds in enumerate(batches, 1):
             if number % 50 == 0:
                 progress(f"calibrating on batch {number}")
-            baseline.add(feeds, tracer.run(feeds), keep_outputs)
+            add(baseline, feeds, tracer.run(feeds))
         baseline.tally.require_evidence(())
         explore(baseline, tracer)
         return baseline
     failure = "its inputs are of a kind that cannot be made up"
-    for attempt in synthetic_batches(model):
+    for attempt in synthetic_prompts(model, decoder) if decoder else synthetic_batches(model):
         try:
             traces = [tracer.run(feeds, time_limit(model)) for feeds in attempt]
         except RunError as error:
@@ -184,10 +216,28 @@ def record_baseline(
             continue
         baseline = Baseline(model, device, synthetic=True)
         for feeds, trace in zip(attempt, traces, strict=True):
-            baseline.add(feeds, trace, keep_outputs)
+            add(baseline, feeds, trace)
         explore(baseline, tracer)
         return baseline
     raise CannotRun(f"no valid synthetic input was found ({failure})")
+
+
+def _steps(
+    decoder: Decoder, tracer: Tracer, baseline: Baseline, feeds: Feeds, trace: Trace
+) -> Iterator[tuple[Feeds, Trace]]:
+    """Those that follow a prompt, as far as the model takes them: it may be out of positions."""
+    limit = time_limit(baseline.model)
+    for _ in range(_STEPS):
+        try:
+            feeds = next_step(decoder, feeds, trace.outputs)
+            trace = tracer.run(feeds, limit)
+        except AmpcError as error:
+            baseline.tally.step_failure = str(error)
+            return
+        if any(map(is_not_finite, trace.outputs.values())):
+            baseline.tally.step_failure = "the outputs are not finite"
+            return
+        yield feeds, trace
 
 
 def time_limit(model: ir.Model) -> float | None:

@@ -66,6 +66,10 @@ class Coverage:
     """Integer outputs, such as an ArgMax's, whose scores hold NaN in the original."""
     void_batches: int = 0
     """Those left out, since the original gave nothing finite on them."""
+    steps: int = 0
+    """A decoder's further runs that were checked, each on the cache from the one before."""
+    step_failure: str | None = None
+    """Why a decoder has none."""
 
     def caveats(self) -> Iterator[str]:
         """What the data did not prove, as sentences."""
@@ -73,6 +77,11 @@ class Coverage:
             yield (
                 f"the original model gives nothing finite on {count} batch{'es' * (count > 1)} "
                 "of the data; that proves nothing, and was left out"
+            )
+        if self.step_failure:
+            yield (
+                f"the cache could not be fed back ({self.step_failure}); "
+                "give data that has a filled cache, to cover the steps after the first"
             )
         if self.not_finite:
             parts = ", ".join(f"{100 * s:.3g}% of {name!r}" for name, s in self.not_finite.items())
@@ -90,6 +99,8 @@ class Tally:
         self.first: Mapping[str, Any] | None = None
         """The first batch that counted, from which others can be made."""
         self.made_up_batches = 0
+        self.steps = 0
+        self.step_failure: str | None = None
         self.rows: dict[str, Rows] = {}
         self._computing = [
             (name_of(node), names)
@@ -152,6 +163,8 @@ class Tally:
             not_finite={name: bad / self._entries[name] for name, bad in faults.items()},
             chosen_among_nan=tuple(name for name in self._among_nan if name not in ignored),
             void_batches=self._void_batches,
+            steps=self.steps,
+            step_failure=None if self.steps else self.step_failure,
         )
 
 

@@ -1,10 +1,10 @@
-"""Running a decoder step after step on its own cache: to calibrate it, and to compare two."""
+"""Comparing two decoders by what they generate, each on its own cache."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,23 +17,7 @@ from ampc.graph.shapes.declared import declared_dims
 from ampc.graph.tensors import Array
 from ampc.runtime.devices import Device
 from ampc.runtime.runner import Feeds, Runner
-from ampc.runtime.session import RunError
-from ampc.runtime.trace import Trace
 from ampc.support.errors import AmpcError
-
-STEPS = 4
-PROMPTS_WITH_STEPS = 8
-"""Each step is one more batch in every trial of the search."""
-
-
-def steps_after(
-    decoder: Decoder, feeds: Feeds, trace: Trace, run: Callable[[Feeds], Trace]
-) -> Iterator[tuple[Feeds, Trace]]:
-    """The steps to calibrate on. Raises RunError at one that the model does not take."""
-    for _ in range(STEPS):
-        feeds = next_step(decoder, feeds, trace.outputs)
-        trace = run(feeds)
-        yield feeds, trace
 
 
 @dataclass(frozen=True)
@@ -122,7 +106,7 @@ def _checked(steps: Iterator[Array], tokens: int) -> Iterator[Array]:
     for number in range(1, tokens + 1):
         try:
             scores = next(steps)
-        except RunError as error:
+        except AmpcError as error:
             raise AmpcError(f"the reference cannot generate token {number}: {error}") from error
         if not np.isfinite(scores.max(axis=1)).all():
             raise AmpcError(f"the reference's scores for token {number} are not finite")
@@ -139,7 +123,7 @@ def _continuations(wanted: Iterator[Array], got: Iterator[Array]) -> list[Contin
             so_far.expected.append(token)
         try:
             actual = next(got) if alike else expected
-        except RunError as error:
+        except AmpcError as error:
             problems |= dict.fromkeys(alike, str(error))
             continue
         for row in alike:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Iterator, Mapping
@@ -19,7 +20,7 @@ from ampc.graph.shapes.declared import declared_dims
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.shapes.size import Size, evaluate
 from ampc.graph.tensors import Array
-from ampc.support.errors import AmpcError, listing
+from ampc.support.errors import AmpcError, listing, one_line
 
 Given = Mapping[str, Any]
 
@@ -41,12 +42,23 @@ def model_batches(data: Any, model: ir.Model, note: Note | None = None) -> Itera
 def synthetic_prompts(model: ir.Model, decoder: Decoder) -> Iterator[list[Feeds]]:
     """Made-up tokens on an empty cache, since noise is unlike any cache that a model fills."""
     supplied = _suppliable(decoder)
-    for attempt in synthetic_batches(model):
+    for attempt in synthetic_batches(model) if supplied else ():
         given = {name: item for name, item in attempt[0].items() if name not in supplied}
-        yield [whole_prompt(decoder, given, padded=True)]
+        with contextlib.suppress(AmpcError):
+            yield [whole_prompt(decoder, given, padded=True)]
     yield from synthetic_batches(model)
 
 
+@contextlib.contextmanager
+def _inferring(what: str) -> Iterator[None]:
+    """Roles are inferred, and a wrong one shows as arrays that do not fit together."""
+    try:
+        yield
+    except (ValueError, IndexError) as error:
+        raise AmpcError(f"{what}: {one_line(error)}") from error
+
+
+@_inferring("the data must have all inputs, since the missing ones could not be made")
 def whole_prompt(decoder: Decoder, given: Given, padded: bool = False) -> Feeds:
     """``padded`` ends every second row early, if a mask has to be made."""
     feeds, supplied = dict(given), _suppliable(decoder)
@@ -75,6 +87,7 @@ def whole_prompt(decoder: Decoder, given: Given, padded: bool = False) -> Feeds:
     return feeds
 
 
+@_inferring("the output that was taken for the scores does not suit the tokens")
 def next_scores(decoder: Decoder, feeds: Given, outputs: Given) -> Array:
     """For each row, the scores after its last token that is no padding; or the model's choice."""
     assert decoder.scores is not None
@@ -93,6 +106,7 @@ def greedy(scores: Array) -> Array:
     return np.asarray(scores.argmax(axis=1) if scores.dtype.kind == "f" else scores[:, 0])
 
 
+@_inferring("the inputs of the next step could not be made")
 def next_step(decoder: Decoder, feeds: Given, outputs: Given) -> Feeds:
     """The cache fed back, with each row's best token, or else with the last input once more."""
     following = dict(feeds)

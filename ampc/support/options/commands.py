@@ -30,4 +30,6 @@ MINIMIZE = leaving_out(
     "standard_ops",  # and has no others
     "scaled",  # follows from the loss scale
 )
-CHECK = leaving_out(options_of(precision.Calibrate, precision.Measure), "probe", "headroom")
+CHECK = leaving_out(
+    options_of(precision.Calibrate, precision.Measure, precision.Generate), "probe", "headroom"
+)

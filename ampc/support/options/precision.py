@@ -55,6 +55,7 @@ class Lists:
 @dataclass(frozen=True)
 class Classify(Lists):
     low_io: tuple[str, ...] = _names("Make these inputs and outputs 16-bit.", "GLOB")
+    low_cache: bool = option(False, "Make a decoder's past and present 16-bit.", panel=PANEL)
 
 
 @dataclass(frozen=True)
@@ -134,6 +135,16 @@ class Measure(Tolerances):
         read=_existing,
         files="several",
         metavar="FEEDS...",
+    )
+
+
+@dataclass(frozen=True)
+class Generate:
+    generate: Annotated[int, Ge(1)] | None = _judging(
+        None,
+        "Both decoders must also generate the same N greedy tokens.",
+        must="a whole number of at least 1",
+        metavar="N",
     )
 
 
