@@ -157,7 +157,7 @@ def _paths(present: ir.Value) -> Iterator[_Path]:
         op, index = op_name(node), path.value.index() or 0
         sources: list[ir.Value | None] = []
         if op == "Concat":
-            sources += node.inputs
+            sources += node.inputs[:-1] or node.inputs  # the last is what is appended
         elif op in _OVERWRITES:
             sources += (node.inputs[position] for position in _OVERWRITES[op])
         elif op in _PAST_OPERANDS and index:

@@ -44,8 +44,11 @@ def synthetic_prompts(model: ir.Model, decoder: Decoder) -> Iterator[list[Feeds]
     supplied = _suppliable(decoder)
     for attempt in synthetic_batches(model) if supplied else ():
         given = {name: item for name, item in attempt[0].items() if name not in supplied}
-        with contextlib.suppress(AmpcError):
-            yield [whole_prompt(decoder, given, padded=True)]
+        try:
+            prompt = whole_prompt(decoder, given, padded=True)
+        except AmpcError:
+            continue
+        yield [prompt]
     yield from synthetic_batches(model)
 
 
