@@ -3,6 +3,7 @@ from __future__ import annotations
 from ampc.passes import facts
 from ampc.passes.calibrate import judging_baseline
 from ampc.passes.context import Context
+from ampc.passes.measurement import Measurement
 from ampc.passes.registry import register
 from ampc.precision.plan_file import PlanFile
 from ampc.precision.search import Search
@@ -13,7 +14,7 @@ from ampc.support.options.precision import MeetTolerance
     "meet-tolerance",
     MeetTolerance,
     needs=(facts.CLASSIFICATION, facts.PLAN),
-    provides=(facts.PLAN, facts.PINNED_PLAN, facts.PLAN_ERRORS),
+    provides=(facts.PLAN, facts.PINNED_PLAN, facts.PLAN_ERRORS, facts.UNTUNED),
     analysis=True,
 )
 def run(context: Context, options: MeetTolerance) -> bool:
@@ -26,6 +27,7 @@ def run(context: Context, options: MeetTolerance) -> bool:
     plan, errors = search.settle(given)
     if plan.decisions != given.decisions:
         title = "the plan that 'meet-tolerance' repaired"
+        context.put(facts.UNTUNED, Measurement.of(search.first_errors, baseline))
         context.put(facts.PLAN, plan)
         context.put(facts.PINNED_PLAN, PlanFile.of(plan, context.settings, title))
     context.put(facts.PLAN_ERRORS, facts.Trial(errors, search.runs, baseline.criterion))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, TypeVar
 
 import onnx_ir as ir
@@ -47,10 +47,13 @@ class Search(Generic[Errors]):
     level: str
     progress: Callable[[str], None]
     runs: int = 0
+    first_errors: list[Errors] = field(default_factory=list)
+    """Those of the plan that was given."""
 
     def settle(self, plan: Plan) -> tuple[Plan, list[Errors]]:
         """A plan within the limit, or else the nearest that was found, and its errors."""
         errors, worst, batch = self._measure(plan)
+        self.first_errors = errors
         is_close = _WORTH_REDRAWING * self.limit < worst <= self.limit
         if is_close and (safer := self._with_margin(plan, [batch])) is not None:
             plan = safer

@@ -70,6 +70,14 @@ def test_little_lowered_names_the_reason_and_a_flag_that_does_change_it():
     assert not convert(products(8), level="O0", data=data).report.warnings
 
 
+def test_little_lowered_names_the_output_that_decided_it():
+    text = """g (float[N, 16] x) => (float[N, 200] logits, int64[N] token) {
+        logits = MatMul(x, w) token = ArgMax<axis = -1, keepdims = 0>(logits) }"""
+    report = convert(with_weights(parse(text), w=(16, 200)), data={"x": normal(3000, 16)}).report
+    assert "the output 'token' differs" in said(report)
+    assert "--tolerances token=SHARE" in said(report)
+
+
 def test_a_result_whose_casts_outweigh_its_gain_is_warned_of():
     model = with_weights(
         parse("g (float[N, 8] x) => (float[N, 8] y) { y = MatMul(x, w) }"), w=(8, 8)
