@@ -14,7 +14,9 @@ from tests.conversion.judging import (
     lowered,
     normal,
     run_fp32,
+    run_rounded,
     with_weights,
+    worst_error,
 )
 from tests.helpers import CASES, parse
 
@@ -104,6 +106,14 @@ def test_rotary_angles_hold_at_positions_far_beyond_those_seen(spelling, dtype, 
     assert {"q", "y"} <= lowered(result)
 
 
+def test_time_that_is_fed_as_a_float_holds_beyond_the_data():
+    model = parse("""g (float[s, 4] x, float[s, 1] t) => (float[s, 4] y) {
+        a = MatMul(t, rates) c = Cos(a) q = MatMul(x, w) k = Mul(q, c) y = MatMul(k, w) }""")
+    with_weights(model, w=(4, 4), rates=np.array([[1, 0.1, 0.01, 0.001]]))
+    x, t = normal(8, 4), np.arange(8, dtype=np.float32)[:, None]
+    assert error_on(convert(model, data={"x": x, "t": t}), model, x=x, t=t + 5000) < 1e-2
+
+
 def test_bias_that_grows_with_the_position_is_added_in_fp32():
     model = parse("""g (float[1, 8] q, float[8, s] k, float[s, 8] v, int64[1, s] mask)
         => (float[1, 8] y) <int64 along = {1}, float slope = {0.7}> {
@@ -135,6 +145,24 @@ def test_sum_along_a_dynamic_axis_holds_when_that_is_long(name):
     assert {"h", "y"} <= lowered(result)
 
 
+def test_sum_that_is_scattered_into_a_few_places_holds_for_many_rows():
+    model = parse("""g (float[n, 4] x, int64[n, 1] at) => (float[2, 4] y) { h = MatMul(x, w)
+        r = Abs(h) s = ScatterND<reduction = "add">(zeros, at, r) z = LayerNormalization(s, ones)
+        y = MatMul(z, w) }""")
+    with_weights(model, w=normal(4, 4) * 4, zeros=np.zeros((2, 4)), ones=np.ones(4))
+    long = {"x": normal(60000, 4), "at": np.arange(60000)[:, None] % 2}
+    result = convert(model, data={name: array[:16] for name, array in long.items()})
+    assert worst_error(run_rounded(result.model, long), run_fp32(model, long)) < 1e-2
+
+
+def test_product_with_zeros_and_ones_is_a_long_sum_unless_it_picks_rows():
+    model = parse("""g (float[m, n] path, float[n, 4] x) => (float[m, 4] y) {
+        h = MatMul(x, w) r = Abs(h) s = MatMul(path, r) y = MatMul(s, w) }""")
+    with_weights(model, w=normal(4, 4) * 2)
+    for path, cause in ((np.eye(16, dtype=np.float32), "list"), (np.ones((2, 16), "f"), "length")):
+        assert decisions(convert(model, data={"path": path, "x": normal(16, 4)}))["s"][1] == cause
+
+
 def test_attention_over_a_dynamic_axis_is_no_long_sum():
     model = parse("""g (float[n, 8] x) => (float[n, 8] y) { t = Transpose(x) s = MatMul(x, t)
         p = Softmax(s) v = MatMul(x, w) y = MatMul(p, v) }""")
@@ -146,6 +174,7 @@ MEAN, DEVIATION = np.array([37.77, -122.4, 50]), np.array([0.05, 0.05, 20])
 STANDARDIZED = {
     "norm": "n = BatchNormalization(x, ones, zeros, mean, variance)",
     "written out": "d = Sub(x, mean) n = Div(d, deviation)",
+    "by a reciprocal": "d = Add(x, negated) n = Mul(d, inverse)",
     "after a product": "h = MatMul(x, same) n = BatchNormalization(h, ones, zeros, mean, variance)",
 }
 
@@ -154,11 +183,12 @@ STANDARDIZED = {
     ("name", "probe"), [*((name, False) for name in STANDARDIZED), ("norm", True)]
 )
 def test_value_far_from_zero_is_standardized_in_fp32(name, probe):
-    mean = MEAN if name != "written out" else np.clip(MEAN, -90, 90)
+    mean = MEAN if "Batch" in STANDARDIZED[name] else np.clip(MEAN, -90, 90)
     model = parse(
         f"g (float[b, 3] x) => (float[b, 8] y) {{ {STANDARDIZED[name]} y = MatMul(n, w) }}"
     )
     stored = {"mean": mean, "variance": DEVIATION**2, "deviation": DEVIATION, "same": np.eye(3)}
+    stored |= {"negated": -mean, "inverse": 1 / DEVIATION}
     with_weights(model, w=(3, 8), ones=np.ones(3), zeros=np.zeros(3), **stored)
     result = convert(model, probe=probe)
     assert error_on(result, model, x=(normal(64, 3) * DEVIATION + mean).astype(np.float32)) < 1e-2
@@ -195,6 +225,17 @@ def test_start_token_is_found_though_the_data_lacks_it():
     feeds, expected = (dict(np.load(case / f"{name}.npz")) for name in ("feeds", "expected"))
     assert judged_error(result.model, feeds, expected) < 1e-2
     assert "input_ids on 600 of 600 rows" in str(result.report)
+
+
+def test_row_that_only_the_next_layer_makes_unusual_is_found():
+    table, w = normal(12000, 8), normal(8, 8, seed=2) / 3
+    along = table[7001] / np.linalg.norm(table[7001])
+    table -= np.outer(table @ along, along)
+    table[7001], w[:, 0] = 2.6 * along, 120 * along
+    model = parse("""g (int64[b, s] ids) => (float[b, s, 8] y) { e = Gather(table, ids)
+        h = MatMul(e, w) p = Mul(h, h) r = Sqrt(p) y = MatMul(r, v) }""")
+    result = convert(with_weights(model, table=table, w=w, v=(8, 8)))
+    assert error_on(result, model, ids=np.array([[7001]])) < 1e-2
 
 
 def test_unusual_row_is_tried_first_in_a_table_too_large_to_run_whole():
@@ -243,6 +284,21 @@ def test_magnitude_that_is_dear_to_protect_is_named_with_the_range_that_holds():
     assert error_on(result, model, x=64 * white) < 1e-2 < error_on(result, model, x=255 * white)
     assert not convert(model, data={"x": white}).report.check.coverage.magnitudes
     assert not convert(model, "bfloat16").report.check.coverage.magnitudes
+
+
+@pytest.mark.parametrize(
+    ("declared", "x"),
+    [
+        ("int16[b, 1, 1, t]", (normal(1, 1, 1, 64) * 8000).astype(np.int16)),
+        ("int32[b, 1, t, 3]", np.full((1, 1, 8, 3), 255, np.int32)),
+    ],
+    ids=["audio", "pixels"],
+)
+def test_integer_signal_is_probed_over_its_range(declared, x):
+    model = parse(f"""g ({declared} x) => (float[b, 1, ?, ?] y) {{
+        f = Cast<to = 1>(x) a = Conv(f, w) p = Mul(a, a) y = Sqrt(p) }}""")
+    result = convert(with_weights(model, w=np.full((1, 1, 1, 1), 2.0)))
+    assert error_on(result, model, x=x) < 1e-2
 
 
 def test_model_that_divides_by_255_is_probed_on_that_scale():

@@ -202,8 +202,11 @@ def _values(
         if uses.lengths and math.prod(shape[1:]) == 1:
             full = min(sizes.size(dim, sizes.length) for dim in uses.lengths)
             return _kept(math.prod(shape), full, 0).reshape(shape)
-        if dtype.bitwidth <= 8 and not uses.is_mask:  # pixels, or quantized values
+        is_audio = dtype.bitwidth == 16 and not _is_setting(shape)
+        if (dtype.bitwidth <= 8 or is_audio) and not uses.is_mask:  # or pixels, or quantized values
             return random.integers(lowest, highest, shape, endpoint=True)
+        if len(shape) == 4 and 3 in shape[1::2] and not uses.is_mask:  # pixels in a wider type
+            return random.integers(0, 255, shape, endpoint=True)
         if len(shape) < 2 and not uses.is_mask:
             return np.full(shape, attempt.count)
         return _mask(shape, number)

@@ -14,11 +14,14 @@ import onnx_ir as ir
 
 from ampc.data.feeds import Feeds, required_inputs
 from ampc.data.synthetic.uses import Table, uses_of
-from ampc.graph.query import name_of, values
+from ampc.graph.query import name_of, nodes, values
 from ampc.graph.tensors import Array
 
-_WORK = 1e9  # multiplications, for all batches together
-_MOST_BATCHES = 64
+# In multiplications. Once the unusual rows have run, a few more of the rest are worth little.
+_WORK_FOR_ALL_ROWS = 2e10
+_WORK_FOR_SOME = 1e9
+_WORK_OF_A_RUN = 5e6
+_WORK_OF_A_NODE = 3e5
 _CHUNK = 2**20
 
 
@@ -55,8 +58,10 @@ def sweep_of(model: ir.Model, base: Feeds) -> Sweep:
     weights = sum(tensor.size for tensor in stored if tensor is not None)
     positions = max(item.size for item in base.values() if isinstance(item, np.ndarray))
     needed = max(math.ceil(len(found) / base[name].size) for name, found in ids.items())
-    affordable = int(_WORK / max(weights * positions, 1))
-    return Sweep(ids, max(1, min(needed, affordable, _MOST_BATCHES)))
+    work = weights * positions + _WORK_OF_A_NODE * len(nodes(model.graph)) + _WORK_OF_A_RUN
+    if needed * work <= _WORK_FOR_ALL_ROWS:
+        return Sweep(ids, needed)
+    return Sweep(ids, max(1, int(_WORK_FOR_SOME / work)))
 
 
 def _ids(tables: list[Table], highest: int) -> Array:

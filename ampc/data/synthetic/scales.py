@@ -1,4 +1,4 @@
-"""The scale on which a model expects an input, where it says so by standardizing it."""
+"""The scale on which a model expects an input, where its stored numbers say so."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ampc.graph import ops
-from ampc.graph.query import attribute, element_type, op_name, operand
+from ampc.graph.query import attribute, element_type, op_name, operand, operands
 from ampc.graph.shapes.dims import dims_of
-from ampc.graph.tensors import FLOATS, Array, small_constant
+from ampc.graph.tensors import FLOATS, Array, is_constant, small_constant
 
 _FULL_SCALES = (127.5, 128, 255, 256, 32767, 32768)  # of pixels and of int16 audio
 _SCALER = "ai.onnx.ml.Scaler"
@@ -41,7 +41,7 @@ def stated_scale(source: ir.Value) -> Scale | None:
         if op in ops.VIEWS | {"Transpose", "Cast"} and element_type(value) in FLOATS:
             is_moved |= op not in ("Identity", "Cast")
             continue
-        if (step := _step(node)) is None:
+        if (step := inverse_of(node)) is None:
             break
         step = step.pooled() if is_moved else step
         scale = Scale(scale.mean + scale.deviation * step.mean, scale.deviation * step.deviation)
@@ -68,7 +68,7 @@ def _is_full_scale(deviation: Array) -> bool:
     )
 
 
-def _step(node: ir.Node) -> Scale | None:
+def inverse_of(node: ir.Node) -> Scale | None:
     """The scale of the node's operand, if its result is standard."""
     with np.errstate(all="ignore"):
         found = _inverse(node)
@@ -91,7 +91,7 @@ def _inverse(node: ir.Node) -> Scale | None:
     if op not in ("Add", "Sub", "Mul", "Div"):
         return None
     stored = [array for array in map(small_constant, node.inputs) if array is not None]
-    if len(stored) != 1:
+    if len(stored) != 1 or (op in ("Sub", "Div") and is_constant(operands(node)[0])):
         return None
     number = stored[0].astype(float)
     if op in ("Add", "Sub"):

@@ -106,16 +106,18 @@ def counts_and_positions(context: RuleContext) -> Findings:
     def has_small_angle(wave: Site) -> bool:
         """As in a periodic activation. Not one that grows with a position, as longer inputs will.
 
-        Nor does a made-up input say anything of a real time.
+        Nor one that comes straight from an input, which may be a time or a position as a float.
         """
         peak = context.peak(operands(wave.node)[0])
         if context.ranges is None or peak is None or peak * step > _LARGEST_ANGLE_STEP:
             return False
         before = context.upstream(wave.inputs, makes_angles)
         sources = [value for site in (wave, *before) for value in site.inputs]
-        if not counts.isdisjoint(sources):
-            return False
-        return not (context.ranges.synthetic and any(value.is_graph_input() for value in sources))
+        return counts.isdisjoint(sources) and not any(map(is_fed, sources))
+
+    def is_fed(value: ir.Value) -> bool:
+        is_weight = value.const_value is not None or context.site_graph.is_parameter(value)
+        return value in context.site_graph.model.graph.inputs and not is_weight
 
     step = step_at_one(context.site_graph.dtype)
     waves = [site for site in context.forward(*_TRIGONOMETRY) if not has_small_angle(site)]

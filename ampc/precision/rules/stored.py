@@ -7,6 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
+from ampc.data.synthetic.scales import inverse_of
+from ampc.data.synthetic.uses import uses_of
 from ampc.graph import ops
 from ampc.graph.query import attribute, operand, operands
 from ampc.graph.tensors import Array, finite_bounds, is_constant, small_constant
@@ -65,15 +67,14 @@ def _standardizations(
         if all(map(is_constant, (scale, mean, variance))):
             spread = np.abs(_numbers(variance)) + attribute(site.node, "epsilon", 1e-5)
             yield [site], x, _numbers(mean), np.sqrt(spread), _numbers(scale)
-    for site in context.forward("Sub"):
-        x, centre = operands(site.node)[0], small_constant(operand(site.node, 1))
-        if centre is None or not _is_input(context, x):
+    for site in context.forward("Sub", "Add"):
+        x, shift = operands(site.node)[0], inverse_of(site.node)
+        if shift is None or not _is_input(context, x) or uses_of(x).is_mask:
             continue
         for reader in context.site_graph.readers.get(site.node.outputs[0], ()):
-            divisor = small_constant(operand(reader.node, 1))
-            if reader.op == "Div" and divisor is not None and divisor.size and centre.size:
-                pair = np.broadcast_arrays(centre.astype(float), np.abs(divisor).astype(float))
-                yield [site, reader], x, pair[0], pair[1], np.ones(pair[0].shape)
+            if reader.op in ("Div", "Mul") and (scaling := inverse_of(reader.node)):
+                mean, deviation = np.broadcast_arrays(shift.mean, np.abs(scaling.deviation))
+                yield [site, reader], x, mean, deviation, np.ones(mean.shape)
 
 
 def _numbers(value: ir.Value) -> Array:
