@@ -100,12 +100,13 @@ def conversion_pipeline(
     # A printed pipeline shows these two, since they are what people most often edit.
     given.setdefault("placement", Place.placement)
     given["tolerance"] = tolerance_for(settings.dtype, given.get("tolerance"))
-    rewriting = [] if settings.level == "O0" else ["fuse", "select-masks", "legalize"]
+    rewriting = [] if settings.level == "O0" else ["rescale", "fuse", "select-masks", "legalize"]
     names = ["normalize", "calibrate", *rewriting, *planning, "cast", "clean", "measure"]
     if not given.keys() & {"data", "validate"} and (
         "plan" in given or not given.get("probe", True)
     ):
-        names = [name for name in names if name not in _RUN_THE_MODEL]
+        idle = _RUN_THE_MODEL if "plan" in given else (*_RUN_THE_MODEL, "rescale")
+        names = [name for name in names if name not in idle]
     return Pipeline(settings, [call_with(name, given) for name in names], plugins)
 
 

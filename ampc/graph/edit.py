@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from ampc.graph.query import graphs, name_of, nodes, subgraphs, values
-from ampc.graph.tensors import detached
+from ampc.graph.tensors import FLOAT, DerivedTensor, detached
 
 _NAMES = "ampc.names"
 _GIVEN_NAME = "ampc.given_name"
@@ -70,16 +71,33 @@ def value_like(value: ir.Value, name: str) -> ir.Value:
     return ir.Value(name=name, type=value.type, shape=value.shape)
 
 
+def scaled_constant(model: ir.Model, value: ir.Value, factors: Any) -> ir.Value:
+    """A stored fp32 tensor times ``factors``. It is computed when read, so it stays on disk."""
+    tensor = value.const_value
+    assert tensor is not None
+    scaled = DerivedTensor(lambda: np.asarray(tensor.numpy() * factors), tensor)
+    scaled.name = fresh_name(model, f"{name_of(value)}/scaled")
+    made = ir.val(scaled.name, FLOAT, value.shape, const_value=scaled)
+    made.meta[_GIVEN_NAME] = given_name(value)
+    model.graph.register_initializer(made)
+    return made
+
+
+def rename(model: ir.Model, value: ir.Value, hint: str) -> None:
+    value.meta[_GIVEN_NAME] = name_of(value)
+    value.name = fresh_name(model, hint)
+
+
 def hand_over_name(model: ir.Model, old: ir.Value, new: ir.Value, suffix: str) -> None:
     """Give ``new`` the name and notes of ``old``, which is renamed with ``suffix``."""
-    name = old.meta[_GIVEN_NAME] = name_of(old)
-    old.name = fresh_name(model, f"{name}{suffix}")
+    name = name_of(old)
+    rename(model, old, f"{name}{suffix}")
     new.name, new.doc_string = name, old.doc_string
     new.metadata_props.update(old.metadata_props)
 
 
 def given_name(value: ir.Value) -> str:
-    """The name that the value had before it handed that over."""
+    """The name that the value had before it was renamed, or that its source has."""
     name: str = value.meta.get(_GIVEN_NAME, name_of(value))
     return name
 

@@ -14,7 +14,7 @@ from ampc.support.errors import AmpcError, did_you_mean
 from ampc.support.options.model import Option, options_of
 
 BUILT_IN = (
-    "normalize", "loss", "import-training", "choose-parameters", "attach-loss", "fuse",
+    "normalize", "loss", "import-training", "choose-parameters", "attach-loss", "rescale", "fuse",
     "select-masks", "legalize", "backward", "simplify", "scale-loss", "call-back", "calibrate",
     "check-labels", "measure-ranges", "classify", "place", "apply-plan", "meet-tolerance",
     "check-gradients", "cast", "update", "clean", "finish-step", "measure",

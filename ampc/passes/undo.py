@@ -18,7 +18,7 @@ from ampc.passes.context import Context
 from ampc.passes.manager import Call, Observer, run_passes
 from ampc.passes.measurement import Measurement
 from ampc.rewrite.journal import journal_of
-from ampc.rewrite.rule import CLEAN, REWRITES
+from ampc.rewrite.rule import CLEAN, RESCALE, REWRITES
 from ampc.support.errors import listing
 from ampc.support.options.precision import Measure
 
@@ -121,7 +121,8 @@ def _applied(model: ir.Model) -> list[str]:
     """The rewrites that changed the fp32 graph, and may be left out."""
     names = dict.fromkeys(entry.rewrite for entry in journal_of(model).applied)
     stages = {name: REWRITES[name].stage for name in names if name in REWRITES}
-    return [name for name, stage in stages.items() if stage.is_optional and stage is not CLEAN]
+    optional = [name for name, stage in stages.items() if stage.is_optional and stage is not CLEAN]
+    return [name for name in names if name in optional or name == RESCALE]
 
 
 def _copy(context: Context) -> Context:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from ampc.graph import marks
+from ampc.graph.edit import given_name
 from ampc.graph.query import name_of, nodes, op_name, values
 from ampc.precision.op_lists import OpLists, moved_ops
 from ampc.precision.sites import Site, SiteGraph
@@ -59,7 +60,7 @@ class Choices:
         if self._guarded is not None and node not in self._guarded:
             return "it is outside the region that `only` guards"
         if self._kept_tensors:
-            touched = [*map(name_of, (*site.inputs, *site.writes)), *_former_results(node)]
+            touched = [*map(given_name, (*site.inputs, *site.writes)), *_former_results(node)]
             if name := next((name for name in touched if name in self._kept_tensors), None):
                 return f"{name!r} matches fp32_tensors"
         for member in marks.lineage(node) if self._moves else ():
@@ -78,4 +79,4 @@ class Choices:
 
 
 def _former_results(node: ir.Node) -> list[str]:
-    return [name_of(v) for origin in node.meta.get(marks.ORIGINS, ()) for v in origin.outputs]
+    return [given_name(v) for origin in node.meta.get(marks.ORIGINS, ()) for v in origin.outputs]

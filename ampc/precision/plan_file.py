@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import onnx_ir as ir
@@ -28,6 +28,7 @@ FORMAT = 1
 _KEYS = ("format", "dtype", "level", "target", "low_io", "keep_opset", "nodes")
 _NODE_KEYS = ("result", "node", "op", "precision", "planned", "cause", "detail")
 _SHOWN = 3
+_MOST_BITS = 24
 
 
 def plan_text(plan: Plan, level: str, keep_opset: bool = False, fold_weights: bool = False) -> str:
@@ -40,7 +41,10 @@ def plan_text(plan: Plan, level: str, keep_opset: bool = False, fold_weights: bo
         for precision in [low if d.low else "float32"]
     )
     settings = "".join(f'  "{k}": {json.dumps(v)},\n' for k, v in zip(_KEYS, head, strict=False))
-    if without := sorted(journal_of(site_graph.model).without):
+    journal = journal_of(site_graph.model)
+    if journal.shifts:
+        settings += f'  "rescaled": {json.dumps(journal.shifts, ensure_ascii=False)},\n'
+    if without := sorted(journal.without):
         settings += f'  "without_rewrites": {json.dumps(without)},\n'
     settings += '  "fold_weights": true,\n' * fold_weights
     lines = (
@@ -62,12 +66,14 @@ class PlanFile:
     """Each site's op and decision, by its key."""
     without_rewrites: tuple[str, ...] = ()
     fold_weights: bool = False
+    rescaled: dict[str, int] = field(default_factory=dict)
+    """As ``Journal.shifts``."""
 
     @classmethod
     def read(cls, path: PathLike) -> PlanFile:
         where, table = f"plan {path}", read_json(path, "plan")
         check_format(table, FORMAT, where)
-        check_keys(table, (*_KEYS, "without_rewrites", "fold_weights"), where)
+        check_keys(table, (*_KEYS, "without_rewrites", "fold_weights", "rescaled"), where)
         if not isinstance(table.get("nodes"), list):
             raise AmpcError(f"{where} has no list of nodes")
         try:
@@ -84,7 +90,12 @@ class PlanFile:
                 raise AmpcError(f"{where} lists the result {key!r} twice")
         low_io = as_names(table.get("low_io"), f"{where}: low_io")
         without = as_names(table.get("without_rewrites"), f"{where}: without_rewrites")
-        return cls(where, settings, low_io, keep_opset, entries, without, fold_weights)
+        rescaled = as_table(table.get("rescaled", {}), f"{where}: rescaled")
+        for name, bits in rescaled.items():
+            if type(bits) is not int or not 0 < bits <= _MOST_BITS:
+                wanted = f"a whole number from 1 to {_MOST_BITS}"
+                raise AmpcError(f"{where}: rescaled[{name!r}] must be {wanted}, not {bits!r}")
+        return cls(where, settings, low_io, keep_opset, entries, without, fold_weights, rescaled)
 
     @classmethod
     def of(cls, plan: Plan, settings: Settings, title: str) -> PlanFile:

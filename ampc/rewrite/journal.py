@@ -26,6 +26,8 @@ class Journal:
     without: set[str] = field(default_factory=set)
     """The names of rewrites that must not apply."""
     applied: list[Entry] = field(default_factory=list)
+    shifts: dict[str, int] = field(default_factory=dict)
+    """The large tensors that were rescaled, each with the bits that its stream was lowered by."""
     _refused: dict[tuple[str, str], Entry] = field(default_factory=dict)
 
     def refuse(self, rewrite: str, nodes: Iterable[str], reason: str) -> None:

@@ -79,6 +79,8 @@ class Rewrite:
 
 
 REWRITES: dict[str, Rewrite] = {}
+RESCALE = "rescale"
+"""It follows a whole stream, which no pattern describes, but is left out by name like the rest."""
 
 
 def rewrite(
@@ -117,7 +119,7 @@ def of_stage(stage: Stage) -> list[Rewrite]:
 
 
 def require_known(names: Iterable[str]) -> None:
-    known = [name for name, found in REWRITES.items() if found.stage.is_optional]
+    known = [RESCALE, *(name for name, found in REWRITES.items() if found.stage.is_optional)]
     for name in names:
         if name not in known:
             raise AmpcError(f"there is no rewrite {name!r}{did_you_mean(name, known)}")

@@ -106,7 +106,8 @@ class _Runs:
         usual = self._baseline.peaks
         least, most = smallest_normal(self._dtype), largest(self._dtype)
         fitting = (name for name in peaks if not 0 < usual.get(name, 0) < least)
-        return Extremes({n: peaks[n] for n in fitting if usual.get(n, 0) <= most}, level)
+        beyond = {name: peak for name, peak in peaks.items() if usual.get(name, 0) > most}
+        return Extremes({n: peaks[n] for n in fitting if n not in beyond}, level, beyond)
 
     def _trace(self, feeds: Feeds) -> Trace | None:
         try:

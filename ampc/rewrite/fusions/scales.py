@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
-import onnx_ir as ir
 
 from ampc.graph.builder import Tensor
-from ampc.graph.edit import fresh_name
+from ampc.graph.edit import scaled_constant
 from ampc.graph.query import element_type, name_of
 from ampc.graph.shapes.dims import dims_of
-from ampc.graph.tensors import FLOAT, Array, DerivedTensor, finite_peak, largest, smallest_normal
+from ampc.graph.tensors import FLOAT, Array, finite_peak, largest, smallest_normal
 from ampc.rewrite.match import Match
 from ampc.rewrite.pattern import Ops, Pattern
 from ampc.rewrite.rule import FOLD, rewrite
@@ -52,19 +51,11 @@ def _check(m: Match) -> str | None:
 
 @rewrite("scale-into-weight", FOLD, _pattern, check=_check)
 def scale_into_weight(m: Match) -> Tensor:
-    weight, bias = (_scaled(m, m.get(name), _factors(m)) for name in ("weight", "bias"))
+    weight, bias = (
+        value and scaled_constant(m.scope.model, value, _factors(m))
+        for value in (m["weight"], m.get("bias"))
+    )
     product = m.node("product")
     if product.op_type == "Gemm":
         return m.b.Gemm(m.x, weight, bias, **product.attributes)
     return m.x @ weight if bias is None else m.x @ weight + bias
-
-
-def _scaled(m: Match, value: ir.Value | None, factors: Array) -> ir.Value | None:
-    """Computed when it is read, so that a large weight stays on disk."""
-    if value is None or (tensor := value.const_value) is None:
-        return None
-    scaled = DerivedTensor(lambda: tensor.numpy() * factors, tensor)
-    scaled.name = fresh_name(m.scope.model, f"{name_of(value)}/scaled")
-    made = ir.val(scaled.name, FLOAT, value.shape, const_value=scaled)
-    m.scope.model.graph.register_initializer(made)
-    return made

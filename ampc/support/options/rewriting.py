@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ampc.support.config import as_names
 from ampc.support.options.model import option
+from ampc.support.options.precision import ApplyPlan
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Without:
         (), "Leave out the rewrite of this name.", read=as_names, flag="--without-rewrite",
         metavar="NAME",
     )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Rescale(Without, ApplyPlan):
+    """With a plan, it repeats what was done when that was saved."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Exact rescaling: a stream that overflows is carried at a power of two of its size."""
