@@ -110,7 +110,7 @@ def set_targets(result: Result, found: dict[str, dict[str, Verdict]]) -> None:
 def check_catches_overflow(bench: Bench, result: Result, name: str = "flan-t5-small") -> None:
     if name in bench.names and (broken := bench.converted(name, "ort").path):
         command = [AMPC, "check", bench.entry(name), broken, "--device", "cpu"]
-        run = bench.run([*command, "--data", bench.entry(name, "feeds.npz")], expected=1)
+        run = bench.run([*command, "--data", bench.entry(name, "feeds.npz")], expected=(1,))
         what = f"`ampc check` on ORT's {name}"
         met = run.status == 1 and "overflow" in run.stdout
         result.targets.append(Target(what, "exits 1 on an overflow", f"exits {run.status}", met))

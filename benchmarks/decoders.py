@@ -28,7 +28,9 @@ def ampc(bench: Bench, *arguments: str | Path) -> dict[str, Any]:
 def each_alone(batch: dict[str, np.ndarray], folder: Path) -> Path:
     """A file for each prompt, with its tokens and nothing else."""
     folder.mkdir(exist_ok=True)
-    for row, (ids, mask) in enumerate(zip(batch["input_ids"], batch["attention_mask"], strict=True)):
+    for row, (ids, mask) in enumerate(
+        zip(batch["input_ids"], batch["attention_mask"], strict=True)
+    ):
         np.savez(folder / f"{row}.npz", input_ids=ids[None, mask > 0])
     return folder
 
@@ -85,7 +87,9 @@ def measure(bench: Bench) -> Result:
     result = Result()
     error = "Error, calibration / others / padded"
     result.table(("Model", "Tokens alike", "Closest choice", error, "Size", "Share of work"), rows)
-    result.table(("Launches / traffic in MB (counts)", "fp32", "fp16", "With `--low-cache`"), counts)
+    result.table(
+        ("Launches / traffic in MB (counts)", "fp32", "fp16", "With `--low-cache`"), counts
+    )
     result.at_least("Greedy tokens alike on each other prompt", TOKENS, alike, "d")
     result.at_least("Share of the cache in 16 bits", 1, caches, ".2f")
     result.at_most("Error on the other prompts", 1e-2, errors, ".1e")

@@ -10,7 +10,7 @@ import platform
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -142,14 +142,14 @@ class Bench:
         with np.load(self.entry(name, file)) as arrays:
             return dict(arrays)
 
-    def run(self, command: Command, expected: int = 0) -> Run:
+    def run(self, command: Command, expected: Collection[int] = (0,)) -> Run:
         say(f"  {' '.join(Path(word).name for word in command)}")
         report = self.work / f"cost-{os.getpid()}.json"
         measure = [sys.executable, "-S", ROOT / "benchmarks" / "measure.py", report]
         done = subprocess.run([*measure, *command], cwd=ROOT, capture_output=True, text=True)
         cost = {"status": done.returncode} if done.returncode else json.loads(report.read_text())
         report.unlink(missing_ok=True)
-        if cost["status"] != expected:
+        if cost["status"] not in expected:
             say(f"    exit status {cost['status']}: {done.stderr.strip()[-400:]}")
             return Run(cost["status"], FAILED, FAILED)
         return Run(**cost, stdout=done.stdout)

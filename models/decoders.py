@@ -2,6 +2,7 @@
 
     separate   keys and values for each layer, appended to; a mask and positions
     stacked    one tensor for each layer, with keys and values on its first axis, as in GPT-2's
+    folded     heads folded into the rows, and the keys transposed, as in BLOOM's
     buffer     of a fixed length, overwritten at the given positions
     fused      com.microsoft.GroupQueryAttention, which appends to the cache itself
     crossed    also reads an encoder's keys and values, and hands them on
@@ -18,7 +19,7 @@ import numpy as np
 import onnx
 
 FOLDER = Path(__file__).parent
-STYLES = ("separate", "stacked", "buffer", "fused", "crossed", "merged")
+STYLES = ("separate", "stacked", "folded", "buffer", "fused", "crossed", "merged")
 VOCABULARY, WIDTH, HEADS, POSITIONS = 96, 32, 2, 48
 SIZE = WIDTH // HEADS
 
@@ -113,12 +114,30 @@ def _self_attention(
         places = g.op("Expand", places, g.op("Shape", query))
         write = "ScatterElements<axis = 2>"
         cache = [g.op(write, old, places, part) for old, part in zip(past, new, strict=True)]
+    elif style == "folded":
+        return _folded_attention(g, query, new, past, allowed)
     elif has_past:
         cache = [g.op("Concat<axis = -2>", *pair) for pair in zip(past, new, strict=True)]
     mixed = g.attend(query, cache[0], cache[1], allowed)
     if style == "stacked":
         cache = [g.op("Concat<axis = 0>", *(g.op("Unsqueeze", part, "first") for part in cache))]
     return [mixed, *cache]
+
+
+def _folded_attention(
+    g: _Body, query: str, new: list[str], past: list[str], allowed: str
+) -> list[str]:
+    turn, shape = "Transpose<perm = [0, 2, 1]>", g.op("Shape", query)
+    rows = g.op("Mul", g.op("Gather", shape, "first"), g.op("Gather", shape, "second"))
+    folded = g.op("Concat<axis = 0>", rows, g.op("Shape<start = 2>", query))
+    key, value = (g.op("Reshape", part, folded) for part in new)
+    keys = g.op("Concat<axis = 2>", past[0], g.op(turn, key))
+    values = g.op("Concat<axis = 1>", past[1], value)
+    whole = g.op(
+        "Concat<axis = 0>", g.op("Shape<end = 2>", query), g.op("Shape<start = 1>", values)
+    )
+    unfolded = [g.op("Reshape", part, whole) for part in (g.op(turn, keys), values)]
+    return [g.attend(query, unfolded[0], unfolded[1], allowed), keys, values]
 
 
 def _fused_attention(g: _Body, x: str, n: int, total: str) -> list[str]:
@@ -151,6 +170,8 @@ def _interface(style: str, layers: int) -> tuple[list[str], dict[str, str]]:
         inputs.append("int64[batch, sequence] position_ids")
     shape = f"batch, {HEADS}, {POSITIONS if style == 'buffer' else 'LENGTH'}, {SIZE}"
     parts = {"both": f"2, {shape}"} if style == "stacked" else {"key": shape, "value": shape}
+    if style == "folded":
+        parts = {"key": f"folded, {SIZE}, LENGTH", "value": f"folded, LENGTH, {SIZE}"}
     if style in ("crossed", "merged"):
         inputs.append("int64[batch, source] encoder_mask")
         parts |= dict.fromkeys(("encoder_key", "encoder_value"), shape.replace("LENGTH", "source"))

@@ -9,7 +9,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ampc.data.decoding.feeds import model_batches
+from ampc.data.decoding.feeds import has_padding, model_batches
+from ampc.data.decoding.roles import find_decoder
 from ampc.data.feeds import required_inputs
 from ampc.graph.caches import find_caches
 from ampc.graph.io.load import ModelSource
@@ -116,12 +117,22 @@ def check(
         with contextlib.suppress(RunError):  # the failure itself is already in the report
             traced = trace_divergence(expected, actual, baseline.batch(worst)[0], resolved)
             overflow, divergence = traced.first_overflow, traced.first_above(criterion.limit)
+        notes += _padding(expected, baseline.batch(worst)[0])
     generation = None
     if decoder and generate:
         prompts = (feeds for each in recorded for feeds in each.given())
         generation = compare_generations(decoder, expected, actual, prompts, generate, resolved)
     notes += measured.caveats
     return Comparison(measured, _located(overflow), _located(divergence), notes, generation)
+
+
+def _padding(reference: ir.Model, feeds: Mapping[str, Any]) -> Iterator[str]:
+    """A token that attends to nothing is unlike any other, and can err far more."""
+    if (decoder := find_decoder(reference)) and has_padding(decoder, feeds):
+        yield (
+            "the error counts the outputs at padded positions, which generation never reads; "
+            "give each prompt as a batch of its own to leave them out"
+        )
 
 
 def _unfit_cache(reference: ir.Model, candidate: ir.Model) -> Iterator[str]:

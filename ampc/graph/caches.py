@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -46,6 +46,7 @@ _PAST_OPERANDS = {
 """The operands that an op gives back, brought up to date, as its results after the first."""
 _OVERWRITES = {"TensorScatter": (0,), "ScatterND": (0,), "ScatterElements": (0,), "Where": (1, 2)}
 _CARRIES = ops.REARRANGES | {"Cast", "Gather", "Split"}
+_PRODUCTS = ("MatMul", "FusedMatMul", "Einsum")
 _TENSE = re.compile("past_key_values?|present_key_values?|past|present")
 
 
@@ -100,6 +101,17 @@ def find_caches(graph: ir.Graph) -> list[Cache]:
     return sorted([*found.values(), *rest], key=lambda cache: outputs.index(cache.present))
 
 
+def one_way_ends(graph: ir.Graph, caches: Sequence[Cache]) -> list[ir.Value]:
+    """Keys and values that pass between the two files of a decoder, and so have no other half.
+
+    The file for the first step only gives its cache, and the other only takes an encoder's.
+    """
+    paired = {cache.past for cache in caches}
+    ends = [v for v in graph.inputs if v.const_value is None] if caches else graph.outputs
+    by_head = (v for v in ends if _could_be_cache(v) and len(dims_of(v) or ()) > 3)
+    return [value for value in by_head if value not in paired and _holds_keys(value)]
+
+
 def downstream(
     start: ir.Value, passes: Callable[[ir.Node, int], bool]
 ) -> Iterator[tuple[ir.Node, int]]:
@@ -124,9 +136,14 @@ def is_attention(node: ir.Node) -> bool:
 
 def heavy_readers(past: ir.Value) -> list[ir.Node]:
     """The products and attention ops that take it, moved about and scaled at most."""
+    return [node for node, _ in _heavy_reads(past)]
+
+
+def _heavy_reads(past: ir.Value) -> Iterator[tuple[ir.Node, int]]:
     moves = ops.MOVES | {"Cast", "Mul", "Div", "TensorScatter"}
-    reads = downstream(past, lambda node, _: op_name(node) in moves)
-    return [node for node, _ in reads if op_name(node) in ops.HEAVY or is_attention(node)]
+    for node, position in downstream(past, lambda node, _: op_name(node) in moves):
+        if op_name(node) in ops.HEAVY or is_attention(node):
+            yield node, position
 
 
 def _exits(graph: Any) -> dict[ir.Value, list[ir.Value]]:
@@ -206,11 +223,21 @@ def _fits(present: ir.Value, past: ir.Value) -> bool:
 
 
 def _is_attended_to(past: ir.Value) -> bool:
-    return any(
-        is_attention(node)
-        or (node.op_type in ("MatMul", "Einsum") and not any(map(is_constant, operands(node))))
-        for node in heavy_readers(past)
-    )
+    for node, position in _heavy_reads(past):
+        if is_attention(node) and position in (1, 2, *_PAST_OPERANDS.get(op_name(node), ())):
+            return True
+        if node.op_type in _PRODUCTS and not any(map(is_constant, operands(node))):
+            return True
+    return False
+
+
+def _holds_keys(value: ir.Value) -> bool:
+    """Or values, as opposed to the weights that attention gives them."""
+    while node := produced_by(value, *ops.REARRANGES, "Cast", "Concat"):
+        value = operands(node)[0]
+    if (node := value.producer()) is not None and op_name(node) in _PAST_OPERANDS:
+        return 0 < (value.index() or 0) <= len(_PAST_OPERANDS[op_name(node)])
+    return not produced_by(value, "Softmax") and _is_attended_to(value)
 
 
 def _unconnected(inputs: list[ir.Value], outputs: list[ir.Value]) -> list[Cache]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from ampc.graph.caches import Cache, find_caches
+from ampc.graph.caches import Cache, find_caches, one_way_ends
 from ampc.graph.query import element_type, name_of
 from ampc.graph.tensors import FLOAT, LOW, dtype_name, largest, smallest_normal
 from ampc.precision.ranges import Ranges
@@ -22,7 +22,7 @@ def named_ends(graph: ir.Graph, globs: Sequence[str], note: Callable[[str], None
         if isinstance(value.type, ir.TensorType) and element_type(value) in (FLOAT, *LOW)
     }
     chosen = select(globs, ends, "low_io", "float input or output")
-    pairs = map(_names, find_caches(graph)) if chosen else ()
+    pairs = [(name_of(c.past), name_of(c.present)) for c in find_caches(graph)] if chosen else []
     halves = [name for pair in pairs if not chosen.isdisjoint(pair) for name in pair]
     if others := [name for name in halves if name not in chosen]:
         note(f"a cache's past and present have one type, so --low-io took {listing(others, 3)} too")
@@ -37,19 +37,22 @@ def cache_ends(
     warn: Callable[[str], None],
 ) -> set[str]:
     """The past and present of each cache that is not yet ``chosen``, and that 16 bits can hold."""
-    if not (caches := find_caches(graph)):
+    caches = find_caches(graph)
+    groups: list[tuple[ir.Value, ...]] = [(cache.past, cache.present) for cache in caches]
+    groups += [(value,) for value in one_way_ends(graph, caches)]
+    if not groups:
         raise AmpcError(
             "low_cache found no cache: no input comes back as an output; "
             "--low-io GLOB makes inputs and outputs 16-bit by name"
         )
-    pairs = [_names(c) for c in caches if element_type(c.past) == FLOAT]
+    pairs = [tuple(map(name_of, group)) for group in groups if element_type(group[0]) == FLOAT]
     pairs = [pair for pair in pairs if chosen.isdisjoint(pair)]
     misfits = {pair: why for pair in pairs if ranges and (why := _misfit(pair, dtype, ranges))}
     if misfits:
-        (_, present), why = next(iter(misfits.items()))
+        first, why = next(iter(misfits.items()))
         warn(
-            f"the cache stays fp32 for {listing((past for past, _ in misfits), 3)}, since "
-            f"{present!r} {why} in {dtype_name(dtype)}; --dtype bfloat16 has fp32's range"
+            f"the cache stays fp32 for {listing((pair[0] for pair in misfits), 3)}, since "
+            f"{first[-1]!r} {why} in {dtype_name(dtype)}; --dtype bfloat16 has fp32's range"
         )
     return {name for pair in pairs if pair not in misfits for name in pair}
 
@@ -59,11 +62,7 @@ def fp32_caches(graph: ir.Graph, chosen: set[str]) -> list[Cache]:
     return [c for c in caches if element_type(c.past) == FLOAT and c.past.name not in chosen]
 
 
-def _names(cache: Cache) -> tuple[str, str]:
-    return name_of(cache.past), name_of(cache.present)
-
-
-def _misfit(pair: tuple[str, str], dtype: ir.DataType, ranges: Ranges) -> str | None:
+def _misfit(pair: tuple[str, ...], dtype: ir.DataType, ranges: Ranges) -> str | None:
     peak = max(ranges.peaks.get(name, 0.0) for name in pair)
     if peak * ranges.headroom > largest(dtype):
         return f"reaches {peak:.3g}, too near overflow"

@@ -50,11 +50,11 @@ def test_a_prompt_alone_gives_a_decoder_that_generates_the_same(style):
     assert [len(prompt.actual) for prompt in found.generation.prompts] == [10, 10]
 
 
-@pytest.mark.parametrize("style", ["stacked", "buffer", "merged"])
+@pytest.mark.parametrize("style", ["stacked", "folded", "buffer", "merged"])
 def test_without_data_the_cache_is_filled_by_the_model(style):
     report = ampc.convert(small(style), low_cache=True).report
     assert report.passed and report.check.synthetic and report.check.coverage.steps == 4
-    assert not report.check.coverage.unrun
+    assert not report.check.coverage.unrun and not report.check.coverage.magnitudes
 
 
 def test_the_interface_keeps_its_types_unless_asked():
@@ -68,6 +68,29 @@ def test_naming_half_of_a_pair_lowers_both(glob):
     result = ampc.convert(small(), low_io=[glob], probe=False)
     assert names_in(result.model, FP16) == {"past_0_key", "present_0_key"}
     assert any("have one type" in note for note in result.report.notes)
+
+
+def branch_as_model(merged, which):
+    """One of the two files that a merged decoder is made of."""
+    (graph,) = (a.g for a in merged.graph.node[0].attribute if a.name == which)
+    model = small("merged")
+    del model.graph.node[:], model.graph.output[:], model.graph.input[:]
+    model.graph.node.extend(graph.node)
+    for inner, outer in zip(graph.output, merged.graph.output, strict=True):
+        if which == "else_branch" or "encoder" not in outer.name:
+            model.graph.node.append(onnx.helper.make_node("Identity", [inner.name], [outer.name]))
+            model.graph.output.append(outer)
+    read = {name for node in graph.node for name in node.input}
+    model.graph.input.extend(value for value in merged.graph.input if value.name in read)
+    return model
+
+
+@pytest.mark.parametrize(("which", "count"), [("else_branch", 4), ("then_branch", 6)])
+def test_the_two_files_of_a_decoder_agree_on_the_cache(which, count):
+    model = branch_as_model(small("merged"), which)
+    result = ampc.convert(model, low_cache=True, probe=False)
+    assert names_in(result.model, FP16) == cache_of(model)
+    assert len(cache_of(model)) == count
 
 
 def test_a_low_cache_survives_a_plan_and_a_second_conversion(tmp_path):
@@ -170,6 +193,13 @@ def test_each_model_generates_on_its_own_cache():
     node.op_type = "Neg"
     found = ampc.check(small(), broken, decoders.prompt(), ignore_outputs=["present*"], generate=10)
     assert found.check.passed and not found.generation.passed and not found.passed
+
+
+def test_a_failure_on_padded_prompts_says_that_padding_counts():
+    broken, data = edited(small(), head=lambda w: w * 1.1), decoders.prompt()
+    assert not any("padded" in note for note in ampc.check(small(), broken, data).notes)
+    data["attention_mask"] = np.arange(6) >= np.array([[0], [2]])
+    assert any("padded" in note for note in ampc.check(small(), broken, data).notes)
 
 
 def test_check_tells_of_a_pair_in_two_types():

@@ -20,6 +20,7 @@ MASK = {"attention_mask": Role.MASK}
 EXPECTED = {
     "separate": (Update.APPENDED, 2, MASK | {"position_ids": Role.POSITIONS}),
     "stacked": (Update.APPENDED, 3, MASK | {"position_ids": Role.POSITIONS}),
+    "folded": (Update.APPENDED, 2, MASK),
     "buffer": (Update.OVERWRITTEN, None, {"cache_position": Role.POSITIONS}),
     "fused": (Update.APPENDED, 2, MASK),
     "crossed": (Update.APPENDED, 2, MASK),
@@ -53,14 +54,11 @@ def test_a_decoder_is_recognized_without_its_names(style):
     model, old = anonymous(proto)
     decoder, (update, axis, roles) = find_decoder(model), EXPECTED[style]
     pairs = {old[c.past.name]: (old[c.present.name], c.update, c.axis) for c in decoder.caches}
-    assert pairs == {
-        name: (
-            name.replace("past", "present"),
-            *((Update.HELD, None) if "encoder" in name else (update, axis)),
-        )
-        for name in (value.name for value in proto.graph.input)
-        if name.startswith("past")
-    }
+    for name in (value.name for value in proto.graph.input if value.name.startswith("past")):
+        grows = axis - 1 if style == "folded" and "value" in name else axis
+        kind = (Update.HELD, None) if "encoder" in name else (update, grows)
+        assert pairs.pop(name) == (name.replace("past", "present"), *kind)
+    assert not pairs
     assert {old[control.value.name]: control.role for control in decoder.controls} == roles
     assert (old[decoder.lead.name], old[decoder.scores.name]) == ("input_ids", "logits")
 

@@ -105,6 +105,13 @@ def next_scores(decoder: Decoder, feeds: Given, outputs: Given) -> Array:
     return by_position[np.arange(rows), last, : decoder.vocabulary]
 
 
+def has_padding(decoder: Decoder, feeds: Given) -> bool:
+    """Whether some of the new tokens are padding."""
+    if (mask := decoder.control(Role.MASK)) is None or _overwrites(decoder):
+        return False
+    return not _kept(mask, feeds)[:, -_extent(decoder, feeds)[1] :].all()
+
+
 def greedy(scores: Array) -> Array:
     return np.asarray(scores.argmax(axis=1) if scores.dtype.kind == "f" else scores[:, 0])
 
