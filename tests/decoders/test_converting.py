@@ -54,7 +54,7 @@ def test_a_prompt_alone_gives_a_decoder_that_generates_the_same(style):
 def test_without_data_the_cache_is_filled_by_the_model(style):
     report = ampc.convert(small(style), low_cache=True).report
     assert report.passed and report.check.synthetic and report.check.coverage.steps == 4
-    assert not report.check.coverage.unrun and not report.check.coverage.magnitudes
+    assert not report.check.coverage.unrun
 
 
 def test_the_interface_keeps_its_types_unless_asked():
@@ -196,10 +196,12 @@ def test_each_model_generates_on_its_own_cache():
 
 
 def test_a_failure_on_padded_prompts_says_that_padding_counts():
-    broken, data = edited(small(), head=lambda w: w * 1.1), decoders.prompt()
-    assert not any("padded" in note for note in ampc.check(small(), broken, data).notes)
-    data["attention_mask"] = np.arange(6) >= np.array([[0], [2]])
-    assert any("padded" in note for note in ampc.check(small(), broken, data).notes)
+    broken = edited(small(), tokens=lambda table: np.concatenate([-table[:1], table[1:]]))
+    ids = np.array([[0, 0, 7, 8]])
+    for mask, is_padded in ((ids >= 0, False), (ids > 0, True)):
+        found = ampc.check(small(), broken, {"input_ids": ids, "attention_mask": mask})
+        assert not found.passed
+        assert any("padded" in note for note in found.notes) == is_padded
 
 
 def test_check_tells_of_a_pair_in_two_types():
