@@ -167,6 +167,8 @@ class Manifest:
     """The module paths of weights, where they are not just the name. A tied weight has several."""
     at_inference: dict[str, str] = field(default_factory=dict)
     """Values that differ when not training, such as a masked one, and what stands for each."""
+    grad_norm: str | None = None
+    """An output: the L2 norm of all unscaled gradients, before clipping and decay."""
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}

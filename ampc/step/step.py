@@ -147,10 +147,10 @@ class Step:
         return self.cut([manifest.loss, *denominator, *manifest.exchange.tensors])
 
     def update_graph(self) -> ir.Model:
-        """The second half: ``exchange`` and state in; ``found_inf`` and all next state out."""
+        """The second half: ``exchange`` and state in; ``found_inf``, next state and norm out."""
         manifest = self.manifest
-        found_inf = [manifest.found_inf] if manifest.found_inf else []
-        return self.cut([*found_inf, *manifest.state.values()], manifest.exchange.tensors)
+        outputs = (manifest.found_inf, *manifest.state.values(), manifest.grad_norm)
+        return self.cut(filter(None, outputs), manifest.exchange.tensors)
 
     def forward_model(self, state: Mapping[str, Array] | None = None) -> ir.Model:
         """The model as it was given, with the parameters and statistics of ``state`` stored.
@@ -219,7 +219,7 @@ class Step:
         scalars = (manifest.loss_scale, manifest.learning_rate, *manifest.counters.values())
         spans = manifest.held()
         held = (*scalars, *manifest.statistics.values(), *(span.tensor for _, span in spans))
-        outputs = (manifest.loss, manifest.found_inf, *manifest.state.values())
+        outputs = (manifest.loss, manifest.found_inf, manifest.grad_norm, *manifest.state.values())
         for kind, names, known in (
             ("input", manifest.state, inputs),
             ("starting value for", manifest.state, self.state),

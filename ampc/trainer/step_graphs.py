@@ -38,6 +38,10 @@ from ampc.training.losses import targets
 HITS = "ampc/hits"
 """An output of ``evaluation`` for cross-entropy: right predictions, and labels that count."""
 
+VERDICT = "ampc/verdict"
+"""An output of the update, which one copy brings to the host: whether a gradient overflowed, the
+gradient's norm, and the next loss scale."""
+
 
 def kept_on_overflow(manifest: Manifest) -> set[str]:
     """The state inputs that a skipped step leaves as they are."""
@@ -55,16 +59,35 @@ def fitted(model: ir.Model, device: Device) -> ir.Model:
 
 def whole_step(step: Step) -> ir.Model:
     manifest = step.manifest
-    outputs = (manifest.loss, manifest.found_inf, *manifest.state.values())
-    return _ungated(step.cut(name for name in outputs if name), manifest)
+    outputs = (manifest.loss, manifest.found_inf, manifest.grad_norm, *manifest.state.values())
+    return _with_verdict(_ungated(step.cut(filter(None, outputs)), manifest), manifest)
 
 
 def update_half(step: Step) -> ir.Model:
-    return _ungated(step.update_graph(), step.manifest)
+    return _with_verdict(_ungated(step.update_graph(), step.manifest), step.manifest)
+
+
+def _with_verdict(model: ir.Model, manifest: Manifest) -> ir.Model:
+    """Add the output ``VERDICT``, in place of the outputs that only it needs."""
+    graph, b = model.graph, Builder(model, prefix=VERDICT)
+    named = values_by_name(graph)
+    next_scale = manifest.state.get(manifest.loss_scale or "")
+    parts = [
+        b.Reshape(b.wrap(named[name]).cast(FLOAT), [1]) if name else b.constant([otherwise])
+        for name, otherwise in (
+            (manifest.found_inf, 0.0),
+            (manifest.grad_norm, 0.0),
+            (next_scale, 1.0),
+        )
+    ]
+    b.output(b.Concat(*parts, axis=0), VERDICT)
+    unwanted = (manifest.found_inf, manifest.grad_norm)
+    graph.outputs[:] = [value for value in graph.outputs if value.name not in unwanted]
+    return model
 
 
 def _ungated(model: ir.Model, manifest: Manifest) -> ir.Model:
-    """Drop each ``Where(finite, new, old)`` on the state, which costs a pass over it.
+    """Drop each ``Where(finite, new, old)`` that serves only to keep the state on a skipped step.
 
     The Trainer gets the same effect by not swapping the buffers of ``kept_on_overflow``.
     """

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
+import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -36,6 +37,7 @@ from ampc.trainer.fp32_evaluation import fp32_evaluation
 from ampc.trainer.labels import LabelChecks, shape_graph
 from ampc.trainer.overflow import diagnose
 from ampc.trainer.ranks import Ranks
+from ampc.trainer.step_graphs import VERDICT
 
 Buffers = dict[str, Buffer]
 
@@ -53,6 +55,9 @@ class Outcome:
     """The scale of the next step."""
     learning_rate: float | None
     """The rate of this step. None if the model brought its own update."""
+    grad_norm: float | None = None
+    """The L2 norm of all unscaled gradients, before clipping. Infinite on a skipped step, and None
+    if the step was compiled without it."""
 
 
 @dataclass(frozen=True)
@@ -190,17 +195,18 @@ class Trainer:
             self._write_rate(rate)
         manifest, now = self._manifest, self._now
         outputs = {manifest.state[name]: buffer for name, buffer in now.spare.items()}
-        flag = [manifest.found_inf] if manifest.found_inf else []
         if self._ranks.size == 1 and isinstance(feeds, Mapping):
             executor = self._executor("the step", step_graphs.whole_step)
             inputs = now.current | self._prepared(feeds, self._data_inputs)
-            fetched = executor.run_bound(inputs, outputs, [manifest.loss, *flag])
+            fetched = executor.run_bound(inputs, outputs, [manifest.loss, VERDICT])
             loss = float(fetched[manifest.loss].item())
         else:
-            loss, fetched = self._in_halves(feeds, outputs, flag)
-        found_inf = any(fetched[name].item() for name in flag)
-        self._advance(found_inf)
-        return Outcome(loss, loss * now.loss_scale, found_inf, self.loss_scale, rate)
+            loss, fetched = self._in_halves(feeds, outputs)
+        overflowed, norm, loss_scale = fetched[VERDICT].tolist()
+        found_inf = bool(overflowed)
+        self._advance(found_inf, loss_scale)
+        grad_norm = None if manifest.grad_norm is None else math.inf if found_inf else norm
+        return Outcome(loss, loss * now.loss_scale, found_inf, loss_scale, rate, grad_norm)
 
     def parameters(self) -> dict[str, Array]:
         """Copies of the trained parameters, in fp32."""
@@ -309,15 +315,14 @@ class Trainer:
             learning_rate=float(str(current[rate].read().flat[0])) if rate else None,
         )
 
-    def _advance(self, found_inf: bool) -> None:
-        now, scale = self._now, self._manifest.loss_scale
+    def _advance(self, found_inf: bool, loss_scale: float) -> None:
+        now = self._now
         current, spare = dict(now.spare), dict(now.current)
         for name in self._kept_on_overflow if found_inf else ():
             current[name], spare[name] = spare[name], current[name]
         self._executors.pop(_IN_FP32, None)  # it stores the weights
         applied = self.applied_steps + (not found_inf)
         progress = Progress(self.steps + 1, applied, self.seed)
-        loss_scale = current[scale].number() if scale else 1.0
         self._now = _Snapshot(current, spare, progress, loss_scale, now.learning_rate)
 
     def _executor(self, what: str, cut: Callable[[Step], ir.Model]) -> Executor:
@@ -333,9 +338,7 @@ class Trainer:
     def _average(self) -> Average:
         return Average(self._step, self._device)
 
-    def _in_halves(
-        self, feeds: Batches, outputs: Buffers, flag: list[str]
-    ) -> tuple[float, dict[str, Array]]:
+    def _in_halves(self, feeds: Batches, outputs: Buffers) -> tuple[float, dict[str, Array]]:
         parts, settings, state = [], {}, self._now.current
         with self._ranks.together():
             average, first = self._average, self._executor("a micro-batch", Step.gradient_graph)
@@ -356,7 +359,7 @@ class Trainer:
             self._say_once(f"splitting a batch over micro-batches or ranks changes the loss: {why}")
         if self._ranks.size > 1:
             average.join(self._ranks, [own for own, _ in gathered])
-        fetched = second.run_bound(state | average.means | with_rows[0][1], outputs, flag)
+        fetched = second.run_bound(state | average.means | with_rows[0][1], outputs, [VERDICT])
         return mean_loss([part for own, _ in with_rows for part in own]), fetched
 
     @property

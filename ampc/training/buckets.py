@@ -85,13 +85,18 @@ def pack_gradients(b: Builder, members: Sequence[Member]) -> Tensor:
 
 
 def packed_start(members: Sequence[Member], dtype: ir.DataType) -> Any:
-    """The members' starting values as one vector, which is built each time it is read."""
+    """The members' starting values as one vector, which is built each time it is read.
+
+    A weight of -0.0 starts as 0.0. It is the one number that subtracting a zero can change, as a
+    skipped step does, and the update never makes it from another.
+    """
     size = sum(member.size for member in members)
 
     def build() -> Any:
         flat, offset = np.empty(size, dtype.numpy()), 0
         for member in members:
-            flat[offset : offset + member.size] = convert_array(member.start.numpy(), dtype).ravel()
+            start = member.start.numpy().ravel() + np.float32(0)
+            flat[offset : offset + member.size] = convert_array(start, dtype)
             offset += member.size
         return ir.Tensor(flat)
 

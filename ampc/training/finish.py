@@ -18,6 +18,7 @@ def finish_step(step: Step, draft: Draft) -> None:
     model, manifest = step.model, step.manifest
     named = values_by_name(model.graph)
     results = (manifest.loss, manifest.found_inf, *draft.kept_outputs, *manifest.state.values())
+    results += (manifest.grad_norm,)  # last, so that the others keep their places
     model.graph.outputs[:] = [named[name] for name in dict.fromkeys(results) if name in named]
     prune(model.graph)
     for key in (marks.PARAMETERS, marks.ANY_TYPE_OUTPUTS):

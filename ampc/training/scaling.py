@@ -1,14 +1,13 @@
-"""The loss scale: its settings, the overflow check, and its branch-free update."""
+"""The loss scale: its settings, and its branch-free update."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
 
-from ampc.graph.builder import Builder, Tensor
+from ampc.graph.builder import Tensor
 from ampc.graph.tensors import FLOAT, largest
 from ampc.step.manifest import BAD_STEPS, GOOD_STEPS, STOP_UPDATE
 from ampc.support.options.training import ScaleLoss
@@ -17,8 +16,6 @@ from ampc.training.state import State
 
 DEFAULT_SCALE = 2.0**16
 FLOOR = 1.0
-
-_SMALLEST_BOUNDING_SCALE = 2.0**-16
 
 
 @dataclass(frozen=True)
@@ -34,9 +31,10 @@ class Scaler:
     def scales(self) -> bool:
         return self.dynamic or self.initial != 1
 
-    def bounds(self, dtype: ir.DataType | None) -> bool:
-        """Whether finite gradients of this type are, unscaled, too small to overflow a sum."""
-        return dtype == ir.DataType.FLOAT16 and self.initial >= _SMALLEST_BOUNDING_SCALE
+    @property
+    def unscaling_may_overflow(self) -> bool:
+        """A dynamic scale never shrinks below 1."""
+        return self.initial < FLOOR
 
     def advance(self, state: State, scale: Tensor, finite: Tensor) -> None:
         """Add the scaler's state, and what it becomes after a step that was ``finite`` or not."""
@@ -74,20 +72,6 @@ def choose_scaling(
     is_needed = settings.dtype == "float16" and settings.level != "O0"
     default = DEFAULT_SCALE if is_needed or dynamic else 1.0
     return bool(is_needed if dynamic is None else dynamic), float(initial or default)
-
-
-def overflow_witness(b: Builder, gradients: Sequence[Tensor], bounded: Sequence[bool]) -> Tensor:
-    """A scalar that is finite exactly if every element is, and never negative.
-
-    A sum keeps NaN and infinity, but large finite numbers could overflow it. Times zero they
-    cannot, while the others become NaN.
-    """
-    sums = [
-        b.ReduceSum(gradient if is_bounded else gradient * 0.0, keepdims=0)
-        for gradient, is_bounded in zip(gradients, bounded, strict=True)
-    ]
-    total = sums[0] if len(sums) == 1 else b.Sum(*sums)
-    return b.Abs(total) if any(bounded) else total
 
 
 def is_finite(magnitude: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """The second half of a step: widen, unscale, check, clip, decay, update, and move the scale.
 
-It is built after the cast pass, so every type here is explicit.
+It is built after the cast pass, so every type here is explicit. Each op on a bucket is a trip
+through memory, so all that can be is done on scalars, the skip included: it replaces the gradient
+with zeros, and picks scalars with which the optimizer's formula changes nothing.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.edit import hand_over_name, make_input
 from ampc.graph.query import ancestors, name_of, nodes, reads, values_by_name
-from ampc.graph.tensors import FLOAT, INT64, LOW_TYPES
+from ampc.graph.tensors import FLOAT, LOW_TYPES
 from ampc.rewrite.legalize import unsupported, write_out
 from ampc.rewrite.pieces import limit_pieces
 from ampc.rewrite.tails import protect_tails
@@ -27,9 +29,10 @@ from ampc.support.settings import Settings
 from ampc.targets import find_target
 from ampc.training.buckets import Member, fill_buckets, pack_gradients, packed_start, split, zeros
 from ampc.training.draft import Draft
-from ampc.training.optim.clipping import ClipGradByGlobalNorm, global_norm
-from ampc.training.optim.optimizers import Optimizer
-from ampc.training.scaling import Scaler, is_finite, overflow_witness
+from ampc.training.gradient_norm import Gradient, norm_and_finite, shrunk_norm
+from ampc.training.optim.clipping import ClipGradByGlobalNorm
+from ampc.training.optim.optimizers import Factor, Optimizer
+from ampc.training.scaling import Scaler, is_finite
 from ampc.training.state import State
 
 
@@ -47,6 +50,10 @@ class _Bucket:
     @property
     def sizes(self) -> list[int]:
         return [member.size for member in self.members]
+
+    @property
+    def was_fp16(self) -> bool:
+        return all(member.gradient.dtype == ir.DataType.FLOAT16 for member in self.members)
 
 
 def keeps_masters(
@@ -82,40 +89,37 @@ class Update:
     def with_optimizer(self, optimizer: Optimizer, master_weight: bool) -> Manifest:
         b, state = self.b, self.state
         buckets = self._buckets(optimizer, master_weight)
-        gradients = [bucket.gradient for bucket in buckets]
-        bounded = [all(self.scaler.bounds(m.gradient.dtype) for m in u.members) for u in buckets]
-        needs_norm = any(isinstance(u.settings.grad_clip, ClipGradByGlobalNorm) for u in buckets)
-        if needs_norm:
-            magnitude = global_norm(b, gradients, bounded, self.target)
-        else:
-            magnitude = overflow_witness(b, gradients, bounded)
-        finite = is_finite(magnitude)
-        count = self._count(finite)
+        finite, norm, clipped = self._clipped(buckets)
+        steps = self._count(finite)
         rate = state.add("learning_rate", np.float32(optimizer.first_rate))
         state.advance(rate)
-        factor = functools.cache(lambda clip: clip.factor(b, magnitude))
-        rule = functools.cache(lambda group: group.rule(b, rate * float(group.first_rate), count))
+        applied_rate = b.Where(finite, rate, 0.0)
+        rule = functools.cache(
+            lambda group: group.rule(b, applied_rate * float(group.first_rate), steps, finite)
+        )
+        # A skip needs a gradient of -0.0. A Where on the CPU cannot give that, but a product can.
+        safe_factor = functools.cache(lambda factor: b.Where(finite, factor, -1.0))
         parameters: dict[str, Parameter] = {}
-        for bucket in buckets:
-            group, grad = bucket.settings, bucket.gradient
-            if isinstance(group.grad_clip, ClipGradByGlobalNorm):
-                grad = grad * factor(group.grad_clip)
-            elif group.grad_clip is not None:
-                grad = group.grad_clip.apply(b, grad, bucket.sizes, self.target)
-            stored = bucket.master or bucket.low
+        for bucket, (grad, factor) in zip(buckets, clipped, strict=True):
+            group, stored = bucket.settings, bucket.master or bucket.low
             assert stored is not None
             start = zeros(sum(bucket.sizes))
             slots = [state.add(f"{bucket.name}/{slot}", start) for slot in group.slots]
             weights = b.wrap(stored).cast(FLOAT)
-            updated, next_slots = rule(group)(weights, group.regularized(b, weights, grad), slots)
-            self._store(bucket, b.Where(finite, updated, weights))
+            grad, factor = group.regularized(b, weights, self._naming(bucket, grad), factor)
+            safe = b.Where(finite, grad, 0.0)
+            updated, next_slots = rule(group)(weights, safe, safe_factor(factor), slots)
+            if bucket.master is None:  # rounding makes weights of -0.0, which a skip would change
+                updated = b.Where(finite, updated, weights)
+            self._store(bucket, updated)
             for slot, next_slot in zip(slots, next_slots, strict=True):
-                state.advance(slot, b.Where(finite, next_slot, slot))
+                state.advance(slot, next_slot)
             parameters |= _describe(bucket, stored, slots)
         schedule = optimizer.learning_rate
         is_built_in = type(schedule) in schedules.KINDS.values()
         return self._finish(
             finite,
+            norm,
             [bucket.scaled.name for bucket in buckets],
             {name: parameters[name] for name in self.draft.parameters},
             learning_rate=rate.name,
@@ -126,14 +130,64 @@ class Update:
     def around_own_update(self) -> Manifest:
         """For a model that updates its parameters itself, from gradients that are now unscaled."""
         draft = self.draft
-        gradients = [self.b.wrap(self.named[name]) for name in draft.own_update.values()]
-        finite = is_finite(overflow_witness(self.b, gradients, [False] * len(gradients)))
+        flat = (
+            self.b.Reshape(self.named[gradient], [draft.parameters[name].size])
+            for name, gradient in draft.own_update.items()
+        )
+        norm, finite = norm_and_finite(self.b, [Gradient(tensor, False) for tensor in flat])
         self._count(finite)
         parameters = {
             name: Parameter(name, 0, start.shape.numpy(), gradient=Span(draft.own_update[name]))
             for name, start in draft.parameters.items()
         }
-        return self._finish(finite, list(draft.gradients.values()), parameters)
+        return self._finish(finite, norm, list(draft.gradients.values()), parameters)
+
+    def _clipped(
+        self, buckets: Sequence[_Bucket]
+    ) -> tuple[Tensor, Tensor, list[tuple[Tensor, Factor]]]:
+        """Whether all gradients are finite, their norm, and each bucket's, unscaled and clipped.
+
+        Each is a tensor and a scalar to multiply it by.
+        """
+        b, scale = self.b, self.scale
+        if scale is None or self.scaler.unscaling_may_overflow:
+            scale, gradients = None, [Gradient(bucket.gradient, False) for bucket in buckets]
+        else:
+            gradients = [Gradient(bucket.scaled, bucket.was_fp16) for bucket in buckets]
+        unscale: Factor = 1.0 if scale is None else 1.0 / scale
+        shrink, shrunk = None, [gradient.tensor for gradient in gradients]
+        if any(isinstance(bucket.settings.grad_clip, ClipGradByGlobalNorm) for bucket in buckets):
+            norm, shrink, shrunk = shrunk_norm(b, gradients)
+            finite = is_finite(norm)
+        else:
+            norm, finite = norm_and_finite(b, gradients)
+        norm = norm * unscale
+
+        @functools.cache
+        def factor(clip: ClipGradByGlobalNorm, is_shrunk: bool) -> Tensor:
+            if shrink is not None and not is_shrunk:
+                return factor(clip, True) * shrink
+            return clip.factor(b, norm, shrink) * unscale
+
+        clipped: list[tuple[Tensor, Factor]] = []
+        for bucket, gradient, tensor in zip(buckets, gradients, shrunk, strict=True):
+            clip = bucket.settings.grad_clip
+            if clip is None:
+                clipped.append((gradient.tensor, unscale))
+            elif isinstance(clip, ClipGradByGlobalNorm):
+                clipped.append((tensor, factor(clip, tensor is not gradient.tensor)))
+            else:
+                clipped.append((clip.apply(b, bucket.gradient, bucket.sizes), 1.0))
+        return finite, norm if shrink is None else norm / shrink, clipped
+
+    def _naming(self, bucket: _Bucket, grad: Tensor) -> Tensor:
+        """``grad``, read so that the step keeps the unscaled gradient, which its manifest names.
+
+        Only its shape is read. That is a constant, so a runtime that optimizes never computes it.
+        """
+        if bucket.gradient is grad or bucket.gradient.value.uses():
+            return grad
+        return self.b.Reshape(grad, self.b.Shape(bucket.gradient))
 
     def _buckets(self, optimizer: Optimizer, master_weight: bool) -> list[_Bucket]:
         draft = self.draft
@@ -194,11 +248,19 @@ class Update:
             self.state.advance(bucket.low, weights.cast(bucket.low.dtype))
 
     def _count(self, finite: Tensor) -> Tensor:
+        """Count the step if it is applied. Returns its number, from 1."""
         count = self.state.counter(STEP_COUNT, np.int64(0))
-        return self.state.advance(count, count + finite.cast(INT64))
+        number = count + 1
+        self.state.advance(count, self.b.Where(finite, number, count))
+        return number
 
     def _finish(
-        self, finite: Tensor, scaled: list[str], parameters: dict[str, Parameter], **more: object
+        self,
+        finite: Tensor,
+        norm: Tensor,
+        scaled: list[str],
+        parameters: dict[str, Parameter],
+        **more: object,
     ) -> Manifest:
         draft = self.draft
         statistics = self._gate_model_state(finite)
@@ -209,6 +271,7 @@ class Update:
             state=self.state.outputs,
             loss=draft.loss,
             found_inf=self.b.output(~finite, "found_inf").name,
+            grad_norm=self.b.output(norm, "grad_norm").name,
             loss_scale=draft.scale,
             parameters=parameters,
             dtype=self.settings.dtype,

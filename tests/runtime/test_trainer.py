@@ -88,6 +88,16 @@ def test_the_outcome_and_stop_update():
     assert (trainer.steps, trainer.applied_steps) == (4, 2)
 
 
+@pytest.mark.parametrize("level", ["O0", "O2"])
+def test_the_outcome_has_the_norm_of_the_gradient_before_clipping(level):
+    optimizer = ampc.optim.AdamW(0.01, grad_clip=ampc.optim.ClipGradByGlobalNorm(1e-3))
+    trainer = trainer_of(optimizer=optimizer, level=level)
+    for feeds in (batch(), [batch(), batch()]):
+        expected = np.sqrt(sum(np.square(g).sum() for g in trainer.gradients(batch()).values()))
+        assert trainer.step(feeds).grad_norm == pytest.approx(expected, rel=1e-5)
+    assert trainer.step(overflowing(batch())).grad_norm == np.inf
+
+
 def test_the_rate_is_state_and_a_skipped_step_does_not_advance_its_schedule():
     step = compiled(optimizer=SGD, level="O0")
     trainer = ampc.Trainer(step, "cpu", schedule=lambda applied: 0.5 / (1 + applied))

@@ -176,12 +176,14 @@ def test_a_norm_after_an_add_in_a_branch_runs(null_device, tmp_path):
 @pytest.mark.parametrize("size", [1e-3, 1e3, 1e25, 1e37, np.inf, np.nan])
 def test_norms_need_no_float64(clip, size):
     model = with_fed_gradients({"a": [0, 0], "b": [0, 0, 0]})
-    feeds, runs = as_feeds({"a": [size, 0.5], "b": [0.1, -size, 0]}), []
-    for target in ("cuda", "webgpu"):
-        optimizer = optim.SGD(1, grad_clip=clip, bucket_size=3)
-        step = compile_step(model, optimizer, level="O0", target=target)
-        has_double = any(n.outputs[0].dtype.name == "DOUBLE" for n in step.model.graph)
-        assert has_double == (target == "cuda")
-        runs.append(Run(step))
-        assert runs[-1].step(feeds) == (not np.isfinite(size))
-    assert relative_error(runs[1].parameters(), runs[0].parameters()) < 1e-6
+    gradients = {"a": np.array([size, 0.5]), "b": np.array([0.1, -size, 0])}
+    step = compile_step(model, optim.SGD(1, grad_clip=clip, bucket_size=3), level="O0")
+    assert not any(n.outputs[0].dtype.name == "DOUBLE" for n in step.model.graph)
+    run = Run(step)
+    assert run.step(as_feeds(gradients)) == (not np.isfinite(size))
+    norms = {name: np.linalg.norm(gradient) for name, gradient in gradients.items()}
+    if clip.kind == "global_norm":
+        norms = dict.fromkeys(norms, np.hypot(*norms.values()))
+    for name, found in run.parameters().items():
+        expected = -gradients[name] / max(norms[name], 1) if np.isfinite(size) else 0
+        np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-37)

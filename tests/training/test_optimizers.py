@@ -1,6 +1,7 @@
 import itertools
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import ampc
@@ -80,6 +81,44 @@ def test_an_overflow_changes_no_bit(optimizer, scaling):
         assert not run.step(as_feeds({"w": [1, 2, -3, 4]}))
         assert run.all_but_the_scaler() != before
     assert run.state[run.manifest.counters["step"]] == 3
+
+
+@pytest.mark.parametrize("optimizer", EVERY_KIND, ids=lambda optimizer: optimizer.kind)
+def test_an_overflow_changes_no_bit_in_a_session_that_optimizes(optimizer):
+    step = compile_step(with_fed_gradients({"w": [1, -0.0, 0, -2]}), optimizer)
+    session = onnxruntime.InferenceSession(step.to_proto().SerializeToString())
+    (place,) = step.manifest.parameters.values()
+    state = {name: tensor.numpy() for name, tensor in step.state.items()}
+    for slot, span in place.slots.items():
+        state[span.tensor] = np.float32([0, 1, 0, 1] if slot == "moment2" else [-0.0, -1, 0, 1])
+    held = [span.tensor for _, span in step.manifest.held()]
+    after = session.run(
+        [step.manifest.state[name] for name in held], state | as_feeds({"w": [1, 2, -3, np.nan]})
+    )
+    assert [array.tobytes() for array in after] == [state[name].tobytes() for name in held]
+
+
+@pytest.mark.parametrize("clip", [None, optim.ClipGradByGlobalNorm(2.0)])
+@pytest.mark.parametrize("sizes", [[3], [2**13 * 3, 5], [20_011]], ids=["short", "rows", "prime"])
+def test_the_norm_is_of_the_unscaled_gradients_and_sees_every_element(sizes, clip):
+    random = np.random.default_rng(0)
+    gradients = {f"p{size}": random.standard_normal(size) for size in sizes}
+    optimizer = optim.SGD(1.0, grad_clip=clip, use_multi_tensor=False)
+    run = Run(compile_step(with_fed_gradients(gradients), optimizer, init_loss_scaling=4))
+    assert not run.step(as_feeds(gradients))
+    expected = np.linalg.norm(np.concatenate(list(gradients.values())))
+    assert run.outputs[run.manifest.grad_norm] == pytest.approx(expected, rel=1e-6)
+    assert not run.step(as_feeds({name: array * 1e37 for name, array in gradients.items()}))
+    for position in (0, -1):
+        spoilt = as_feeds(gradients)
+        spoilt[f"p{sizes[0]}_grad"][position] = np.inf
+        assert run.step(spoilt)
+
+
+def test_the_update_gates_a_bucket_once():
+    step = compile_step(with_fed_gradients({"w": [0] * 7}), optim.AdamW())
+    results = [(node.op_type, node.outputs[0]) for node in step.model.graph]
+    assert [op for op, value in results if value.shape == (7,)].count("Where") == 1
 
 
 @pytest.mark.parametrize("level", ["O0", "O2"])

@@ -44,7 +44,7 @@ def test_the_format(saved):
     assert {v.name for v in model.graph.input} == {"x", "labels", *state}
     assert not {tensor.name for tensor in model.graph.initializer} & set(state)
     results = {manifest["loss"], manifest["found_inf"], "logits", *manifest["state"].values()}
-    assert {v.name for v in model.graph.output} == results
+    assert {v.name for v in model.graph.output} == {*results, manifest["grad_norm"]}
     assert state[manifest["loss_scale"]] == 2**16
     for tensor in samples.digits().graph.initializer:
         if place := manifest["parameters"].get(tensor.name):

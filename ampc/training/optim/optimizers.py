@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
@@ -17,8 +19,10 @@ from ampc.support.patterns import select_aliased
 from ampc.training.buckets import split
 from ampc.training.optim.clipping import Clip
 
-Rule = Callable[[Tensor, Tensor, Sequence[Tensor]], tuple[Tensor, list[Tensor]]]
-"""From a bucket's parameters, gradient and slots to its next parameters and slots."""
+Factor = Tensor | float
+Rule = Callable[[Tensor, Tensor, Tensor, Sequence[Tensor]], tuple[Tensor, list[Tensor]]]
+"""From a bucket's parameters, gradient and slots to its next parameters and slots. The gradient
+comes as a tensor and a scalar that it is yet to be multiplied by."""
 
 _NOT_BY_GROUP = ("parameters", "use_multi_tensor", "bucket_size")
 
@@ -117,18 +121,29 @@ class Optimizer:
         default = dataclasses.replace(self, learning_rate=1.0, parameters=None)
         return {name: chosen.get(name, default) for name in names}
 
-    def regularized(self, b: Builder, parameter: Tensor, grad: Tensor) -> Tensor:
+    @property
+    def gradient_decay(self) -> float:
+        """The coefficient of a decay that is added to the gradient."""
         decay = self.weight_decay
-        coeff = float(decay.coeff if isinstance(decay, _Decay) else decay or 0)
-        if coeff and isinstance(decay, L1Decay):
-            return (grad + coeff * b.Sign(parameter)) * float(self.rescale_grad)
-        grad = grad * float(self.rescale_grad)
-        return grad + coeff * parameter if coeff else grad
+        return float(decay.coeff if isinstance(decay, _Decay) else decay or 0)
 
-    def rule(self, b: Builder, rate: Tensor, steps: Tensor) -> Rule:
+    def regularized(
+        self, b: Builder, parameter: Tensor, grad: Tensor, factor: Factor
+    ) -> tuple[Tensor, Factor]:
+        """``grad * factor`` with decay and ``rescale_grad``, again as a tensor and a scalar."""
+        coeff, rescale = self.gradient_decay, float(self.rescale_grad)
+        if coeff and isinstance(self.weight_decay, L1Decay):
+            return grad * factor + coeff * b.Sign(parameter), rescale
+        if coeff:
+            return grad * (factor * rescale) + coeff * parameter, 1.0
+        return grad, factor * rescale
+
+    def rule(self, b: Builder, rate: Tensor, steps: Tensor, applies: Tensor) -> Rule:
         """Build the scalars that all buckets of a group share, and return the rule for one.
 
-        ``steps`` counts the updates applied, this one included.
+        ``steps`` counts the updates applied, and this one. Unless ``applies``, the rate is 0 and
+        the gradient times its factor is -0.0, the one number whose addition changes no bit. The
+        rule must then change nothing.
         """
         raise NotImplementedError
 
@@ -153,8 +168,9 @@ class SGD(Optimizer):
 
     kind = "sgd"
 
-    def rule(self, b: Builder, rate: Tensor, steps: Tensor) -> Rule:
-        return lambda parameter, grad, _: (parameter - rate * grad, [])
+    def rule(self, b: Builder, rate: Tensor, steps: Tensor, applies: Tensor) -> Rule:
+        step_size = functools.cache(lambda factor: rate * factor)
+        return lambda parameter, grad, factor, _: (parameter - step_size(factor) * grad, [])
 
 
 @dataclass(frozen=True)
@@ -173,10 +189,11 @@ class Momentum(Optimizer):
         require_flag("use_nesterov", self.use_nesterov)
         super().__post_init__()
 
-    def rule(self, b: Builder, rate: Tensor, steps: Tensor) -> Rule:
-        mu = float(self.momentum)
+    def rule(self, b: Builder, rate: Tensor, steps: Tensor, applies: Tensor) -> Rule:
+        mu = b.Where(applies, float(self.momentum), 1.0)
 
-        def update(parameter: Tensor, grad: Tensor, slots: Sequence[Tensor]) -> Any:
+        def update(parameter: Tensor, grad: Tensor, factor: Tensor, slots: Sequence[Tensor]) -> Any:
+            grad = grad * factor
             velocity = mu * slots[0] + grad
             direction = grad + mu * velocity if self.use_nesterov else velocity
             return parameter - rate * direction, [velocity]
@@ -201,17 +218,24 @@ class Adam(Optimizer):
         require_number("epsilon", self.epsilon, lambda x: 1e-30 <= x <= 1e30, "from 1e-30 to 1e30")
         super().__post_init__()
 
-    def rule(self, b: Builder, rate: Tensor, steps: Tensor) -> Rule:
+    def rule(self, b: Builder, rate: Tensor, steps: Tensor, applies: Tensor) -> Rule:
         betas = np.array([self.beta1, self.beta2], np.float32)
-        beta1, beta2 = betas
+        beta1, beta2 = (b.Where(applies, float(beta), 1.0) for beta in betas)
         # The bias corrections go into two scalars, which saves two passes over each bucket.
         correction1, correction2 = split(b, 1.0 - b.Pow(betas, steps), [1, 1])
         root = b.Sqrt(correction2)
         step_size, epsilon = rate * root / correction1, float(self.epsilon) * root
 
-        def update(parameter: Tensor, grad: Tensor, slots: Sequence[Tensor]) -> Any:
-            moment1 = beta1 * slots[0] + (1 - beta1) * grad
-            moment2 = beta2 * slots[1] + (1 - beta2) * grad * grad
+        @functools.cache
+        def shares(factor: Tensor) -> tuple[Tensor, Tensor]:
+            """The second goes in before squaring: a scaled gradient's square may overflow."""
+            return factor * float(1 - betas[0]), factor * math.sqrt(1 - betas[1])
+
+        def update(parameter: Tensor, grad: Tensor, factor: Tensor, slots: Sequence[Tensor]) -> Any:
+            share1, root_of_share2 = shares(factor)
+            moment1 = beta1 * slots[0] + grad * share1
+            weighted = grad * root_of_share2
+            moment2 = beta2 * slots[1] + weighted * weighted
             change = step_size * (moment1 / (b.Sqrt(moment2) + epsilon))
             return parameter - change, [moment1, moment2]
 
@@ -235,12 +259,13 @@ class AdamW(Adam):
             )
         super().__post_init__()
 
-    def regularized(self, b: Builder, parameter: Tensor, grad: Tensor) -> Tensor:
-        return grad * float(self.rescale_grad)
+    @property
+    def gradient_decay(self) -> float:
+        return 0.0
 
-    def rule(self, b: Builder, rate: Tensor, steps: Tensor) -> Rule:
-        adam = super().rule(b, rate, steps)
+    def rule(self, b: Builder, rate: Tensor, steps: Tensor, applies: Tensor) -> Rule:
+        adam = super().rule(b, rate, steps, applies)
         if not self.weight_decay:
             return adam
         kept = 1.0 - rate * float(self.weight_decay)
-        return lambda parameter, grad, slots: adam(kept * parameter, grad, slots)
+        return lambda parameter, grad, factor, slots: adam(kept * parameter, grad, factor, slots)
