@@ -11,6 +11,7 @@ import onnx_ir as ir
 from ampc.data.synthetic.branches import other_paths
 from ampc.data.synthetic.magnitudes import Magnitude, other_magnitudes
 from ampc.data.synthetic.rows import sweep_of
+from ampc.data.synthetic.scales import was_trained_on
 from ampc.graph.tensors import largest, smallest_normal
 from ampc.precision.ranges import Extremes, MagnitudeProbe, Ranges
 from ampc.runtime.calibration import Baseline, is_not_finite, time_limit
@@ -44,7 +45,9 @@ class Explorer:
             guesses = self.guesses and baseline.synthetic
             for magnitude in other_magnitudes(baseline.model, base) if guesses else ():
                 if found := tuple(runs.at_each_level(magnitude, base)):
-                    probe = (magnitude.inputs, magnitude.description, magnitude.is_likely)
+                    is_foreign = was_trained_on(baseline.model, baseline.peaks, found[0].peaks)
+                    is_likely = magnitude.is_likely and not is_foreign
+                    probe = (magnitude.inputs, magnitude.description, is_likely)
                     self._magnitudes.append(MagnitudeProbe(*probe, found))
 
     def ranges(self, baseline: Baseline, headroom: float) -> Ranges:

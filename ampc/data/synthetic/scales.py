@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+import statistics
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from ampc.graph import ops
-from ampc.graph.query import attribute, element_type, op_name, operand, operands
+from ampc.graph.query import attribute, element_type, name_of, nodes, op_name, operand, operands
 from ampc.graph.shapes.dims import dims_of
-from ampc.graph.tensors import FLOATS, Array, is_constant, small_constant
+from ampc.graph.tensors import FLOATS, Array, finite_peak, is_constant, small_constant
 
 _FULL_SCALES = (127.5, 128, 255, 256, 32767, 32768)  # of pixels and of int16 audio
 _SCALER = "ai.onnx.ml.Scaler"
+_ENOUGH_BIASES = 8
+_NEAR_ITS_BIAS = 16
+_FAR_ABOVE_ITS_BIAS = 128
 
 
 class Scale(NamedTuple):
@@ -52,6 +57,41 @@ def stated_scale(source: ir.Value) -> Scale | None:
         elif is_shifted or _is_full_scale(step.deviation):
             stated = scale
     return stated
+
+
+def was_trained_on(
+    model: ir.Model, peaks: Mapping[str, float], rather_than: Mapping[str, float]
+) -> bool:
+    """Whether the biases suit the run that gave ``peaks``, and vanish in the louder one.
+
+    Training, or a folded norm, leaves a layer's bias on the scale of that layer's results.
+    """
+    biases = {name: bias for name, bias in _biases(model) if bias and name in peaks}
+    if len(biases) < _ENOUGH_BIASES:
+        return False
+    usual, loud = (
+        statistics.median(run.get(name, math.inf) / bias for name, bias in biases.items())
+        for run in (peaks, rather_than)
+    )
+    return usual < _NEAR_ITS_BIAS and loud > _FAR_ABOVE_ITS_BIAS
+
+
+def _biases(model: ir.Model) -> Iterator[tuple[str, float]]:
+    """Each layer's result, and the size that its stored bias or norm gives it."""
+    for node in nodes(model.graph):
+        op, inputs = op_name(node), operands(node)
+        if op == "BatchNormalization":
+            stored = inputs[1:3]
+        elif op == "Add" and any(_is_layer(value.producer()) for value in inputs):
+            stored = inputs
+        else:
+            stored = inputs[2:3] if op in ops.LAYERS else []
+        if sizes := [finite_peak(v) for v in stored if is_constant(v) and v.dtype in FLOATS]:
+            yield name_of(node.outputs[0]), sum(sizes)
+
+
+def _is_layer(node: ir.Node | None) -> bool:
+    return node is not None and op_name(node) in ops.LAYERS
 
 
 def _only_reader(value: ir.Value) -> ir.Node | None:
