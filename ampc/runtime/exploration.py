@@ -20,7 +20,8 @@ from ampc.runtime.runner import Feeds
 from ampc.runtime.session import RunError
 from ampc.runtime.trace import Trace, Tracer
 
-_MOST_PATHS = 16
+_MOST_PATHS = 32
+_MOST_IN_VAIN = 8  # runs that end, and reach nothing new; one that fails tends to fail early
 _SHARE_OF_THE_TIME_LIMIT = 0.1  # these runs are extras, and several may never end
 
 
@@ -73,12 +74,16 @@ class _Runs:
         tally = self._baseline.tally
         if not (unrun := tally.unrun(tally.idle)):
             return
+        in_vain = 0
         for feeds in itertools.islice(other_paths(self._baseline.model, base), _MOST_PATHS):
-            trace = self._trace(feeds)
-            if trace is not None and (left := tally.unrun(tally.idle & trace.idle)) != unrun:
+            if (trace := self._trace(feeds)) is None:
+                continue
+            if (left := tally.unrun(tally.idle & trace.idle)) == unrun:
+                in_vain += 1
+            else:
                 self._baseline.add_made_up(feeds, trace, keep_outputs)
-                if not (unrun := left):
-                    break
+            if not (unrun := left) or in_vain == _MOST_IN_VAIN:
+                break
 
     def sweep_rows(self, base: Feeds) -> Extremes | None:
         sweep = sweep_of(self._baseline.model, base)

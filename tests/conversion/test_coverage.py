@@ -36,9 +36,11 @@ def branching(declared, condition):
 
 
 X = np.abs(normal(8, 16))
+LONG = np.tile(X, (128, 1))
 SWITCHES = {
     "flag": (", bool c", "", {"c": np.array(True)}, {"c": np.array(False)}),
     "number": (", int64 n", "c = Equal(n, rate)", {"n": np.array(16000)}, {"n": np.array(8000)}),
+    "size": ("", "n = Size(x) c = Less(n, rate)", {"x": np.tile(X, (64, 1))}, {"x": LONG}),
     "values": ("", "s = ReduceSum<keepdims = 0>(x) c = Greater(s, zero)", {}, {"x": -X}),
 }
 
@@ -53,6 +55,16 @@ def test_branch_that_the_data_missed_is_run_on_made_up_inputs(name):
     check = result.report.check
     assert (check.batches, check.coverage.made_up_batches, check.coverage.unrun) == (1, 1, ())
     assert "1 more synthetic batch" in str(result.report)
+
+
+def test_branch_for_another_rate_is_run_on_another_length():
+    model = parse("""g (float[1, t] x, int64 rate) => (float[1, 4] y) <int64 high = {16000}> {
+        c = Equal(rate, high)
+        y = If(c) <then_branch = t () => (float[1, 4] a) { a = MatMul(x, wide) },
+        else_branch = e () => (float[1, 4] b) { b = MatMul(x, narrow) }> }""")
+    with_weights(model, wide=(64, 4), narrow=(32, 4))
+    result = convert(model, data={"x": normal(1, 64), "rate": np.array(16000)})
+    assert {"a", "b"} <= lowered(result)
 
 
 def test_branch_that_nothing_reaches_stays_fp32_and_is_named():
