@@ -10,6 +10,7 @@ from tests.conversion.judging import (
     TOLERANCE,
     convert,
     judged_error,
+    load_error,
     outputs_of,
     run_on_webgpu,
     session,
@@ -51,6 +52,8 @@ def test_case_is_right_and_mostly_in_16_bits(name, dtype, source):
     result = convert(path, dtype, data=feeds if source == "data" else None, probe=source != "rules")
     assert interface(result.model, feeds) == interface(onnx.load(path), feeds)
     assert judged_error(result.model, feeds, arrays(name, "expected")) <= TOLERANCE[dtype]
+    if (dtype, source) == ("float16", "probe"):
+        assert load_error(result.model, "CPUExecutionProvider") is None
     lowerable = ops.HEAVY - (NO_BFLOAT16_KERNELS if dtype == "bfloat16" else set())
     heavy = [row.precision for row in result.report.nodes if row.op in lowerable]
     assert heavy.count(dtype) >= len(heavy) / 2

@@ -329,6 +329,12 @@ def test_model_that_divides_by_255_is_probed_on_that_scale():
     assert coverage.inputs["x"].greatest > 255
 
 
+def test_tokens_that_attend_to_each_other_are_not_taken_for_raw_features():
+    report = convert(CASES / "mask_finfo_min" / "model.onnx").report
+    assert not report.warnings
+    assert "x NOT from 0 to 255" in str(report)
+
+
 @pytest.mark.parametrize("name", ["mlp", "conv"])
 def test_ordinary_model_gets_no_warning_about_its_inputs(name):
     report = convert(CASES.parents[2] / "models" / f"{name}.onnx").report

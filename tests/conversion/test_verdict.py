@@ -8,7 +8,14 @@ import onnx
 import pytest
 
 import ampc
-from tests.conversion.judging import convert, judged_error, normal, run_fp32, with_weights
+from tests.conversion.judging import (
+    convert,
+    judged_error,
+    load_error,
+    normal,
+    run_fp32,
+    with_weights,
+)
 from tests.helpers import parse
 
 LOAD = """
@@ -154,6 +161,25 @@ def test_a_transposed_batch_does_not_crash_a_stock_session(tmp_path):
         assert judged_error(result.model, feeds, run_fp32(model, feeds)) < 1e-2
     done = subprocess.run([sys.executable, "-c", LOAD, *paths], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "RandomUniform<shape = [4]>()",
+        "RandomNormalLike<dtype = 1>(ids)",
+        "EyeLike<dtype = 1>(ids)",
+        "HannWindow(n)",
+        "MelWeightMatrix(n, six, n, low, high)",
+    ],
+)
+def test_floats_that_are_made_from_none_still_load_on_the_cpu(source):
+    model = parse(f"""g (float[4, 4] x, int64[4, 4] ids, int64 n) => (float[4, 4] y)
+        <int64 six = {{6}}, float low = {{0}}, float high = {{1}}> {{
+        r = {source} h = MatMul(x, x) a = Add(h, r) y = MatMul(a, a) }}""")
+    result = convert(model, target="onnx", probe=False)
+    assert load_error(result.model, "CPUExecutionProvider") is None
+    assert result.report.low_share == 1
 
 
 def test_every_file_that_is_written_is_named(cli, tmp_path):

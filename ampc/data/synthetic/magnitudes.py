@@ -81,7 +81,8 @@ def _kind(value: ir.Value, array: Array) -> _Kind | None:
         return None  # a decoder's past
     if len(shape) > 2 and not {1, 3, 4}.isdisjoint(_channel_counts(value, shape)):
         return _Kind.IMAGE
-    return _Kind.FEATURES if len(shape) <= 2 else _Kind.STANDARDIZED
+    is_attended = sum(node.op_type in ops.LAYERS for node in value.consumers()) >= 3  # Q, K and V
+    return _Kind.FEATURES if len(shape) <= 2 and not is_attended else _Kind.STANDARDIZED
 
 
 def _channel_counts(value: ir.Value, shape: Shape) -> list[int]:
