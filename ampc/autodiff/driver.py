@@ -10,10 +10,11 @@ from typing import Any
 
 import onnx_ir as ir
 
+from ampc.autodiff.cross_entropy import cross_entropies
 from ampc.autodiff.expand import expand, infer_missing
 from ampc.autodiff.ranks import reveal_ranks
 from ampc.autodiff.shapes import assume_shape, reshape_like, unbroadcast
-from ampc.autodiff.table import NO_GRADIENT, RULES, Forward, as_list
+from ampc.autodiff.table import NO_GRADIENT, RULES, Forward, Joint, as_list
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.query import (
@@ -113,6 +114,8 @@ def backpropagate(
     """The gradients of ``sources``, given those of some values in the graph that ``b`` builds."""
     roots = [value for value, _ in seeds]
     _expand_all(b, roots, sources, warn)
+    joints = list(cross_entropies(b, ancestors(roots), dependents(b.graph, sources), roots))
+    joint_of = {node: joint for joint in joints for node in joint.nodes}
     active = dependents(b.graph, sources)
     forward = list(b.graph)
     gradients: dict[ir.Value, Tensor] = {}
@@ -120,10 +123,13 @@ def backpropagate(
         if root in active:
             _accumulate(b, gradients, root, seed)
     for node in reversed(forward):
-        if any(value in gradients for value in node.outputs) and _is_active(node, active):
-            builder = Builder(b.model, b.graph, prefix=f"{name_of(node)}/grad", notes=_notes(node))
+        if joint := joint_of.get(node):
+            if node is joint.nodes[0]:
+                _apply_joint_rule(_builder_for(b, node), joint, gradients)
+        elif any(value in gradients for value in node.outputs) and _is_active(node, active):
+            op = Forward(node, _builder_for(b, node), active, warn, gradients, roots)
             try:
-                _apply_rule(Forward(node, builder, active, warn), gradients)
+                _apply_rule(op, gradients)
             except NoGradient as error:  # inside a subgraph
                 error.node = node
                 raise
@@ -154,8 +160,14 @@ def _expand_all(b: Builder, roots: list[ir.Value], sources: Sequence[ir.Value], 
         roots[:] = [replaced.get(root, root) for root in roots]
 
 
+def _builder_for(b: Builder, node: ir.Node) -> Builder:
+    return Builder(b.model, b.graph, prefix=f"{name_of(node)}/grad", notes=_notes(node))
+
+
 def _notes(node: ir.Node) -> dict[str, Any]:
-    notes = {marks.ROLE: marks.Role.BACKWARD, marks.ORIGINS: marks.lineage(node)}
+    notes: dict[str, Any] = {marks.ROLE: marks.Role.BACKWARD, marks.ORIGINS: marks.lineage(node)}
+    if marks.ON_LOGITS in node.meta:
+        notes[marks.ON_LOGITS] = True
     if marks.KEEP_FP32 in node.meta:
         return {**notes, marks.KEEP_FP32: node.meta[marks.KEEP_FP32]}
     if all(_is_single(value) for value in (*reads(node), *results(node))):
@@ -194,6 +206,12 @@ def _apply_rule(op: Forward, gradients: dict[ir.Value, Tensor]) -> None:
             if rule.broadcasts and not _decides_shape(node, value):
                 gradient = unbroadcast(assume_shape(b.wrap(gradient), op.y.value), b.wrap(value))
             _accumulate(b, gradients, value, gradient)
+
+
+def _apply_joint_rule(b: Builder, joint: Joint, gradients: dict[ir.Value, Tensor]) -> None:
+    incoming = [b.wrap(gradients[value]) if value in gradients else None for value in joint.results]
+    if any(incoming):
+        _accumulate(b, gradients, joint.operand, joint.rule(b, *incoming))
 
 
 def _decides_shape(node: ir.Node, value: ir.Value) -> bool:

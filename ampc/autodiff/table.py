@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import onnx_ir as ir
@@ -29,6 +29,10 @@ class Forward:
     active: Collection[ir.Value] = ()
     """The values that depend on a trained parameter."""
     warn: Callable[[str], None] = lambda _: None
+    gradients: Mapping[ir.Value, Tensor] = field(default_factory=dict)
+    """Those found so far, which are whole for the results of later nodes."""
+    seeded: Collection[ir.Value] = ()
+    """The values that the backward pass starts from."""
 
     @property
     def inputs(self) -> list[Tensor]:
@@ -69,13 +73,24 @@ class Forward:
 
     def in_fp32(self, reason: str) -> Forward:
         """The same node, with a builder whose nodes are never lowered to 16 bits."""
-        return Forward(self.node, self.b.noting({marks.KEEP_FP32: reason}), self.active, self.warn)
+        return replace(self, b=self.b.noting({marks.KEEP_FP32: reason}))
 
 
 @dataclass(frozen=True)
 class Rule:
     body: Callable[..., Gradients]
     broadcasts: bool = False
+
+
+@dataclass(frozen=True)
+class Joint:
+    """Nodes, in running order, that one rule differentiates together."""
+
+    nodes: Sequence[ir.Node]
+    operand: ir.Value
+    results: Sequence[ir.Value]
+    rule: Callable[..., Tensor]
+    """Given a builder and each result's gradient, or None, it returns the operand's."""
 
 
 RULES: dict[str, Rule] = {}
@@ -111,6 +126,12 @@ def gradient_rule(
         return body
 
     return register
+
+
+def has_built_in_rule(node: ir.Node) -> bool:
+    """If not, no rule may take a short cut past the node."""
+    rule = RULES.get(query.op_name(node))
+    return rule is not None and rule.body.__module__.startswith(f"{__package__}.")
 
 
 def expansion(*op_types: str, domain: str = "") -> Callable[[Body], Body]:

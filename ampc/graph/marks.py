@@ -16,6 +16,13 @@ ORIGINS = "ampc.origins"
 KEEP_FP32 = "ampc.keep_fp32"
 """Why the node must stay fp32 at every level."""
 
+COMPUTES_THE_LOSS = "it computes the loss"
+"""The reason that a loss's own nodes give."""
+
+ON_LOGITS = "ampc.on_logits"
+"""True on a node of a cross-entropy, or of its gradient, that is as safe in 16 bits as the logits
+are. Being part of the loss does not keep it fp32."""
+
 SUMS_GRADIENTS = "ampc.sums_gradients"
 """True on a node that adds up the gradients of one value."""
 
@@ -29,7 +36,7 @@ FILLS_MASK = "ampc.fills_mask"
 """A ``MaskFill``, on a Where that masks scores. If the result is lowered, the cast pass sets the
 fill to the 16-bit type's lowest number."""
 
-INHERITED = (ROLE, KEEP_FP32, SUMS_GRADIENTS)
+INHERITED = (ROLE, KEEP_FP32, ON_LOGITS, SUMS_GRADIENTS)
 """The marks that a node passes on to those that replace it."""
 
 PARAMETERS = "ampc.parameters"

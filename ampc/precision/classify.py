@@ -58,12 +58,13 @@ def classify(
         if earlier and site.key in earlier:
             return earlier[site.key]
         member_of = moved or lists.get(site.op)
-        if member_of == "fp32" and choices.frees(site):
+        if member_of == "fp32" and (choices.frees(site) or _is_safe_on_logits(site_graph, site)):
             member_of = "gray"
         return unsafe.get(site) or _by_list(site.op, member_of, level)
 
     decisions = [decide(site) for site in site_graph.sites]
     _keep_masked_softmaxes(site_graph, decisions)
+    _follow_logits(site_graph, decisions)
     for cause, sites in overridden.items():
         names = listing(site.node.name or "" for site in sites)
         why = unsafe[sites[0]].detail
@@ -82,6 +83,30 @@ def _keep_masked_softmaxes(site_graph: SiteGraph, decisions: list[Decision | Non
                     decisions[reader.index] = decisions[reader.index] or kept
 
 
+def _is_safe_on_logits(site_graph: SiteGraph, site: Site) -> bool:
+    return marks.ON_LOGITS in site.node.meta.data and site not in site_graph.arithmetic
+
+
+def _follow_logits(site_graph: SiteGraph, decisions: list[Decision | None]) -> None:
+    """A cross-entropy's softmax is 16-bit if its logits are, unless its kernel would lose terms.
+
+    Placement would weigh casts by a guess at the batch, and know nothing of peak memory.
+    """
+    for site in site_graph.with_op("Softmax"):
+        if marks.ON_LOGITS not in site.node.meta.data or decisions[site.index]:
+            continue
+        if site in site_graph.arithmetic:
+            why = "its kernel would add up the classes in 16 bits"
+            decisions[site.index] = Decision(False, "training", why)
+            continue
+        source: Site | None = site
+        while source and not decisions[source.index]:
+            writers = (site_graph.writer.get(value) for value in source.inputs)
+            source = next((w for w in writers if w and w.index < source.index), None)
+        if source and (decision := decisions[source.index]) and decision.low:
+            decisions[site.index] = Decision(True, "training", "it reads 16-bit logits")
+
+
 def _by_list(op: str, member_of: str | None, level: str) -> Decision | None:
     if member_of is None:
         return Decision(False, "unknown", f"{op} is on no op list")
@@ -98,12 +123,13 @@ def _requirement(node: ir.Node) -> str | None:
     """Why a node of a training step is fp32 whatever the settings."""
     if not node.meta.data:
         return None
-    role = marks.role(node)
+    role, reason = marks.role(node), node.meta.data.get(marks.KEEP_FP32)
+    if marks.ON_LOGITS in node.meta.data:
+        return reason
     if role in (Role.LOSS, Role.UPDATE):
         return f"it is part of the {role.value}"
     if role == Role.BACKWARD and any(marks.role(o) == Role.LOSS for o in marks.lineage(node)):
         return "it differentiates the loss"
-    reason: str | None = node.meta.get(marks.KEEP_FP32)
     return reason
 
 

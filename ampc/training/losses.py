@@ -1,10 +1,11 @@
-"""The built-in losses. Each is a mean, computed in fp32."""
+"""The built-in losses. Each is a mean, and is built in fp32."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from ampc.graph import marks, ops
@@ -35,7 +36,7 @@ _ELEMENTWISE: dict[str, Callable[[Builder, Tensor, Tensor], Tensor]] = {
 }
 KINDS = (CROSS_ENTROPY, CAUSAL_LM, *_ELEMENTWISE)
 CLASS_LOSSES = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
-NOTES = {marks.ROLE: marks.Role.LOSS, marks.KEEP_FP32: "it computes the loss"}
+NOTES = {marks.ROLE: marks.Role.LOSS, marks.KEEP_FP32: marks.COMPUTES_THE_LOSS}
 
 
 def build_loss(
@@ -61,7 +62,7 @@ def build_loss(
         picked *= b.Unsqueeze(shares, [axis])
     if smoothing:
         if weights is not None:
-            log_p *= b.Reshape(weights, [-1, *[1] * (-axis - 1)])
+            log_p *= np.reshape(class_weights, [-1, *[1] * (-axis - 1)])
         picked = (1 - smoothing) * picked + smoothing * b.ReduceMean(log_p, [axis])
     count = b.ReduceSum(shares, keepdims=0)
     total = b.ReduceSum(b.Where(ignored, 0.0, b.Squeeze(picked, [axis])), keepdims=0)

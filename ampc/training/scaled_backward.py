@@ -95,7 +95,7 @@ def scale_gradients(model: ir.Model, gradients: Sequence[ir.Value], scale: ir.Va
 
 
 def protect_seed(graph: ir.Graph, scale: ir.Value) -> None:
-    """Keep fp32 the scaled values ahead of the first MatMul-like op, and what they are made from.
+    """Keep fp32 the scaled values ahead of the first layer, and what they are made from.
 
     The scale alone may be past fp16's range, and a small loss weight below it.
     """
@@ -105,7 +105,7 @@ def protect_seed(graph: ir.Graph, scale: ir.Value) -> None:
         sources = [value for value in reads(node) if value in early or value in late]
         if not sources or marks.role(node) is not Role.BACKWARD:
             continue
-        if is_heavy(node) or any(value in late for value in sources):
+        if _is_past_the_seed(node) or any(value in late for value in sources):
             late.update(node.outputs)
         elif op_name(node) not in ops.SHAPE_READERS:
             early.update(node.outputs)
@@ -120,11 +120,20 @@ def protect_seed(graph: ir.Graph, scale: ir.Value) -> None:
 
     def ends_region(value: ir.Value) -> bool:
         node = value.producer()
-        return node is None or marks.role(node) is not Role.BACKWARD or is_heavy(node)
+        return node is None or marks.role(node) is not Role.BACKWARD or _is_past_the_seed(node)
 
     mark(
         ancestors((v for n in kept for v in n.outputs), ends_region), marks.KEEP_FP32, _HOLDS_SCALE
     )
+
+
+def _is_past_the_seed(node: ir.Node) -> bool:
+    """Whether it is a product, or takes the gradient of logits or of a norm's result."""
+    if marks.ON_LOGITS in node.meta:
+        return marks.KEEP_FP32 not in node.meta
+    origins = marks.lineage(node)[1:]
+    is_of_norm = any(op_name(o) in ops.NORMS and marks.role(o) is Role.FORWARD for o in origins)
+    return is_heavy(node) or is_of_norm
 
 
 def keep_sums_exact(gradient: ir.Value) -> bool:

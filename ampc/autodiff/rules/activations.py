@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
+import onnx_ir as ir
+
+from ampc.autodiff.attention import guard_of, row_term
 from ampc.autodiff.shapes import sum_over
-from ampc.autodiff.table import Forward, Gradients, gradient_rule
+from ampc.autodiff.table import Forward, Gradients, gradient_rule, has_built_in_rule
 from ampc.graph.builder import Tensor
-from ampc.graph.query import op_name, produced_by
+from ampc.graph.query import operands, produced_by
 from ampc.graph.tensors import scalar_constant
 
 _RUNTIME = "com.microsoft"
@@ -89,35 +93,43 @@ def softsign(op: Forward, dy: Tensor) -> Gradients:
 
 @gradient_rule("Gelu")
 def gelu(op: Forward, dy: Tensor) -> Gradients:
+    """The constant factor goes on ``dy``, where the product that made it can take it in."""
     b, x = op.b, op.x
     if op.attribute("approximate", "none") == "tanh":
-        # Gelu is x * sigmoid(z). Past 10 its slope is 0 or 1, and the cube would overflow.
-        x = b.Max(b.Min(x, 10), -10)
-        rate = 2 * math.sqrt(2 / math.pi)
-        linear = x * rate
-        cubic = x * x * (x * (0.044715 * rate))
-        gate = b.Sigmoid(linear + cubic)
-        return dy * (gate * (1 + (1 - gate) * (linear + cubic * 3)))
+        # With y = x * sigmoid(z) and z = linear * x + cubic * x**3, the slope is
+        # 1 - sigmoid(-z) * (1 - y * z'). Past the bound it is 0 or 1, and z' could overflow.
+        linear = 2 * math.sqrt(2 / math.pi)
+        square = b.Max(x * (-0.044715 * linear) * x, -2.5)
+        closed = b.Sigmoid((square - linear) * x)
+        return dy * 3 * (1 / 3 - closed * (op.y * (square - linear / 3) + 1 / 3))
     u = x * math.sqrt(0.5)
-    bell = b.Exp(-u * u)
-    return dy * ((b.Erf(u) + u * bell * (2 / math.sqrt(math.pi)) + 1) * 0.5)
+    return dy * 0.5 * (b.Erf(u) + x * math.sqrt(2 / math.pi) * b.Exp(-u * u) + 1)
+
+
+def self_gated(op: Forward, dy: Tensor) -> Gradients:
+    """Those of a Mul that is ``x * sigmoid(alpha * x)``, as SiLU is exported. None for another."""
+    for index, (x, gate) in enumerate(itertools.permutations(op.inputs)):
+        sigmoid = produced_by(gate.value, "Sigmoid")
+        alpha = sigmoid and has_built_in_rule(sigmoid) and _ratio(operands(sigmoid)[0], x.value)
+        if alpha:
+            dx = dy * (gate + op.y * ((1 - gate) * alpha))
+            return (None, dx) if index else (dx, None)
+    return None
+
+
+def _ratio(scaled: ir.Value, x: ir.Value) -> float | None:
+    if scaled is x:
+        return 1.0
+    product = produced_by(scaled, "Mul")
+    factors = [value for value in operands(product) if value is not x] if product else []
+    return scalar_constant(factors[0]) if len(factors) == 1 else None
 
 
 @gradient_rule("Softmax")
 def softmax(op: Forward, dy: Tensor) -> Gradients:
-    y = _without_nan(op.y)
-    return y * (dy - sum_over(dy * y, [op.attribute("axis", -1)]))
-
-
-def _without_nan(y: Tensor) -> Tensor:
-    """Attention zeroes the NaN of a fully masked row, which must not return in the gradient."""
-    readers = [node for node in y.value.consumers() if op_name(node) not in ("IsNaN", "Shape")]
-    if len(readers) == 1 and op_name(guard := readers[0]) == "Where":
-        test = produced_by(guard.inputs[0], "IsNaN")
-        is_guard = test and test.inputs[0] is y.value and scalar_constant(guard.inputs[1]) == 0
-        if is_guard and guard.graph is y.value.graph and guard.outputs[0].shape == y.value.shape:
-            return y.builder.wrap(guard.outputs[0])
-    return y
+    guard = guard_of(op.y.value)  # its NaN must not return in the gradient
+    y = op.b.wrap(guard.outputs[0]) if guard else op.y
+    return y * (dy - (row_term(op) or sum_over(dy * y, [op.attribute("axis", -1)])))
 
 
 @gradient_rule("LogSoftmax")

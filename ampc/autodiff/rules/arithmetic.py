@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 
+from ampc.autodiff.attention import guard_of
+from ampc.autodiff.rules.activations import self_gated
 from ampc.autodiff.shapes import assume_shape, unbroadcast
-from ampc.autodiff.table import Forward, Gradients, gradient_rule
+from ampc.autodiff.table import Forward, Gradients, gradient_rule, has_built_in_rule
 from ampc.graph import marks
 from ampc.graph.builder import Tensor
-from ampc.graph.query import op_name
+from ampc.graph.query import op_name, produced_by
 from ampc.graph.tensors import scalar_constant
 
 
@@ -38,7 +40,7 @@ def mul(op: Forward, dy: Tensor) -> Gradients:
     left, right = op.inputs
     if left.value is right.value:
         return dy * 2.0 * left
-    return dy * right, dy * left
+    return self_gated(op, dy) or (dy * right, dy * left)
 
 
 @gradient_rule("Div")
@@ -93,6 +95,9 @@ def extremum(op: Forward, dy: Tensor) -> Gradients:
 def where(op: Forward, dy: Tensor) -> Gradients:
     if marks.FILLS_MASK in op.node.meta and "Add" in map(op_name, marks.lineage(op.node)):
         return None, dy, None  # as through the Add of a mask that it stands for
+    softmax = produced_by(op.node.inputs[2], "Softmax")
+    if softmax and has_built_in_rule(softmax) and guard_of(softmax.outputs[0]) is op.node:
+        return None, None, dy  # the softmax's rule multiplies those rows by zero
     return None, op.b.Where(op.x, dy, 0), op.b.Where(op.x, 0, dy)
 
 
