@@ -27,6 +27,7 @@ from ampc.graph.query import attribute, op_name, operands
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.shapes.reductions import reduced_axes
 from ampc.graph.tensors import FLOAT, Array, is_constant
+from ampc.rewrite.pattern import changes_nothing
 
 _FEW_CLASSES = 64  # up to here, a classifier's logits cost less than this form's launches
 _FAR_BELOW = 64  # exp(-64) is nothing beside 1
@@ -63,6 +64,8 @@ def cross_entropies(
                 after.shape = before.shape
                 take_over(b.model, before, after)
                 roots[:] = [after if root is before else root for root in roots]
+            if found.smoothing:
+                b.graph.sort()  # its readers may be ahead of the labels
             yield joint
 
 
@@ -145,7 +148,7 @@ def _rewrite(model: ir.Model, found: _Pattern) -> Joint:
 
     def rule(back: Builder, d_log_p: Tensor | None, d_total: Tensor | None = None) -> Tensor:
         large = _on_logits(back)
-        d_log_p, d_total = (d and _wide(d.builder.Reshape(d, [-1, 1])) for d in (d_log_p, d_total))
+        d_log_p, d_total = (d and _wide(d).builder.Reshape(d, [-1, 1]) for d in (d_log_p, d_total))
         spread = d_total * _sum(smoothing.weights) if d_total and smoothing else None
         pull = d_log_p + spread if d_log_p and spread else d_log_p or spread
         assert pull is not None
@@ -194,14 +197,21 @@ def _is_of_the_loss(notes: dict[str, object]) -> bool:
 
 
 def _mark_upstream(logits: ir.Value) -> None:
-    """A graph's own loss starts at the last layer, with the bias, the shift and the reshaping."""
+    """A graph's own loss starts at the last layer, with the bias, the shift and the reshaping.
+
+    Other arithmetic stays fp32, since no range is measured inside a loss.
+    """
     node = logits.producer()
-    while node is not None and marks.role(node) is marks.Role.LOSS:
-        op = op_name(node)
-        is_simple = op in ops.REARRANGES or op in ("Cast", "Add", "Mul", "Div", "Tanh")
-        if not (is_simple and _is_of_the_loss(node.meta.data)):
+    while node and marks.role(node) is marks.Role.LOSS and _is_of_the_loss(node.meta.data):
+        if changes_nothing(node):  # a Cast to fp32 for the loss's sake, which needs it no longer
+            node.op_type = "Identity"
+            node.attributes.clear()
+        if op_name(node) == "Add":
+            sources = [value for value in operands(node) if value.const_value is None]
+        else:
+            sources = operands(node)[:1] if op_name(node) in ops.REARRANGES else []
+        if len(sources) != 1:
             return
         node.meta.pop(marks.KEEP_FP32, None)
         node.meta[marks.ON_LOGITS] = True
-        given = operands(node)[: 1 if op in ops.REARRANGES else None]
-        node = max(given, key=lambda value: len(dims_of(value) or ())).producer()
+        node = sources[0].producer()

@@ -6,6 +6,7 @@ import itertools
 import math
 
 from ampc.autodiff.shapes import (
+    END,
     Size,
     count,
     divided,
@@ -16,6 +17,7 @@ from ampc.autodiff.shapes import (
     reshape,
     size,
     sizes,
+    sum_over,
     times,
     transpose,
     unsqueeze,
@@ -29,16 +31,22 @@ from ampc.rewrite.tails import LARGEST_BATCH, SPARE
 MOST_GATHERED = "ampc.most_gathered"
 """In ``model.meta``: the most elements that one Gather may give, or None."""
 
+_ALIGNED = 8  # tensor cores want rows of a multiple of this
 _MOST_PARTS = 9  # bounds the nodes of a gradient whose sizes are dynamic
 
 
 def weight_gradient(dy: Tensor, x: Tensor, window: Window) -> Tensor:
-    """One matrix product of ``dy`` with the patches of ``x``, which are gathered channels last.
+    """A matrix product of ``dy`` with the patches of ``x``, which are gathered channels last.
 
     A Conv with ``dy`` as its kernel needs less memory, but providers have no fast path for it.
     Patches that are too many for one Gather are taken a few of the kernel's taps at a time.
     """
     b, group, taps = dy.builder, window.group, math.prod(window.kernel)
+    is_by_image = suits_each_image(dy, x, window)
+    if is_by_image and taps == 1:
+        images = _as_images(_strided(pad(x, window.widths), window))
+        total = sum_over(_as_images(dy) @ transpose(images, [0, 2, 1]), [0], keep=False)
+        return reshape(total, size(dy, 1), size(x, 1), window.kernel)
     spatial = range(2, x.rank)
     inner, outer = divided(size(x, 1), group), divided(size(dy, 1), group)
     batch, padded = size(x, 0), pad(x, window.widths)
@@ -48,9 +56,14 @@ def weight_gradient(dy: Tensor, x: Tensor, window: Window) -> Tensor:
     else:
         pixels = transpose(reshape(padded, batch, group, inner, times(lengths)), [1, 0, 3, 2])
     rows, groups = count(dy, [0, *spatial]), [group] * (group > 1)
-    d_rows = by_channel(dy) if group == 1 else reshape(by_channel(dy), group, outer, rows)
+    d_rows = _by_channel(dy) if group == 1 else reshape(_by_channel(dy), group, outer, rows)
 
     def product(patches: Tensor, width: Size, height: Size = rows) -> Tensor:
+        if is_by_image:
+            area = count(dy, spatial)
+            assert isinstance(area, int)
+            matrices = reshape(patches, divided(height, area), area, inner * width)
+            return sum_over(_as_images(dy) @ matrices, [0], keep=False)
         matrix = reshape(patches, groups, height, inner * width)
         return b.Gemm(d_rows, matrix) if group == 1 else d_rows @ matrix
 
@@ -75,7 +88,38 @@ def weight_gradient(dy: Tensor, x: Tensor, window: Window) -> Tensor:
     return move_axes(reshape(whole, size(dy, 1), window.kernel, inner), [x.rank - 1], 1)
 
 
-def by_channel(dy: Tensor) -> Tensor:
+def bias_gradient(dy: Tensor, x: Tensor, window: Window) -> Tensor:
+    """From the form of ``dy`` that the weight's gradient takes. A sum along rows is exact."""
+    if suits_each_image(dy, x, window):
+        return sum_over(sum_over(_as_images(dy), [2], keep=False), [0], keep=False)
+    return sum_over(_by_channel(dy), [1], keep=False)
+
+
+def suits_each_image(dy: Tensor, x: Tensor, window: Window) -> bool:
+    """Whether to take one product for each image and add them up, which transposes nothing.
+
+    That pays where an image's product is much smaller than the transposes that it spares.
+    """
+    area, inner, outer = count(dy, range(2, dy.rank)), x.shape[1], dy.shape[1]
+    if not (isinstance(area, int) and isinstance(inner, int) and isinstance(outer, int)):
+        return False
+    taps = math.prod(window.kernel)
+    spared = area * (outer + inner if taps == 1 else outer)
+    return window.group == 1 and area % _ALIGNED == 0 and 2 * taps * inner * outer <= spared
+
+
+def _as_images(x: Tensor) -> Tensor:
+    return reshape(x, *sizes(x, 0, 2), count(x, range(2, x.rank)))
+
+
+def _strided(x: Tensor, window: Window) -> Tensor:
+    n = len(window.strides)
+    if max(window.strides) == 1:
+        return x
+    return x.builder.Slice(x, [0] * n, [END] * n, list(range(2, 2 + n)), window.strides)
+
+
+def _by_channel(dy: Tensor) -> Tensor:
     """A matrix with one row for each channel."""
     return reshape(move_axes(dy, [1], 0), size(dy, 1), count(dy, [0, *range(2, dy.rank)]))
 

@@ -8,6 +8,7 @@ from ampc.rewrite.hazards import avoid_hazards
 from ampc.rewrite.journal import journal_of
 from ampc.rewrite.legalize import write_out_unsupported
 from ampc.rewrite.simplify.sweep import simplify
+from ampc.rewrite.sums import join_sums
 from ampc.support.options.rewriting import Simplify
 from ampc.targets import find_target
 
@@ -22,5 +23,6 @@ def run(context: Context, options: Simplify) -> bool:
     if is_step and write_out_unsupported(model, target, journal):
         simplify(model, journal)
     if is_step:
+        join_sums(model, target)
         avoid_hazards(model)
     return True

@@ -58,7 +58,9 @@ def classify(
         if earlier and site.key in earlier:
             return earlier[site.key]
         member_of = moved or lists.get(site.op)
-        if member_of == "fp32" and (choices.frees(site) or _is_safe_on_logits(site_graph, site)):
+        if member_of == "fp32" and choices.frees(site):
+            member_of = "gray"
+        if marks.ON_LOGITS in site.node.meta.data:
             member_of = "gray"
         return unsafe.get(site) or _by_list(site.op, member_of, level)
 
@@ -83,27 +85,24 @@ def _keep_masked_softmaxes(site_graph: SiteGraph, decisions: list[Decision | Non
                     decisions[reader.index] = decisions[reader.index] or kept
 
 
-def _is_safe_on_logits(site_graph: SiteGraph, site: Site) -> bool:
-    return marks.ON_LOGITS in site.node.meta.data and site not in site_graph.arithmetic
-
-
 def _follow_logits(site_graph: SiteGraph, decisions: list[Decision | None]) -> None:
-    """A cross-entropy's softmax is 16-bit if its logits are, unless its kernel would lose terms.
+    """A cross-entropy's softmax has the type of its logits, unless its kernel would lose terms.
 
-    Placement would weigh casts by a guess at the batch, and know nothing of peak memory.
+    Placement would weigh casts by a guess at the batch, and knows nothing of peak memory.
     """
     for site in site_graph.with_op("Softmax"):
         if marks.ON_LOGITS not in site.node.meta.data or decisions[site.index]:
-            continue
-        if site in site_graph.arithmetic:
-            why = "its kernel would add up the classes in 16 bits"
-            decisions[site.index] = Decision(False, "training", why)
             continue
         source: Site | None = site
         while source and not decisions[source.index]:
             writers = (site_graph.writer.get(value) for value in source.inputs)
             source = next((w for w in writers if w and w.index < source.index), None)
-        if source and (decision := decisions[source.index]) and decision.low:
+        decision = decisions[source.index] if source else None
+        if decision is None or not decision.low:
+            decisions[site.index] = Decision(False, "training", "it reads fp32 logits")
+        elif site in site_graph.arithmetic:
+            decisions[site.index] = Decision(False, "training", "its kernel adds in 16 bits")
+        else:
             decisions[site.index] = Decision(True, "training", "it reads 16-bit logits")
 
 

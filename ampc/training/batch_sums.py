@@ -49,7 +49,10 @@ def _column_sums(matrix: Tensor) -> Tensor:
 
 
 def _meets_a_product(value: ir.Value) -> bool:
-    """Whether a product writes it or reads it, perhaps in another shape."""
+    """Whether a product writes it or reads it, perhaps in another shape or before a partial sum."""
+    if source := produced_by(value, "ReduceSum"):
+        viewed = produced_by(operands(source)[0], *ops.VIEWS)
+        return _meets_a_product(operands(viewed or source)[0])
     pending = [value]
     while pending:
         for reader in pending.pop().consumers():

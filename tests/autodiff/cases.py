@@ -429,7 +429,48 @@ CONTROL_FLOW = [
     ),
 ]  # fmt: skip
 
+SCORES = "t = Transpose<perm=[0,2,1]>(k) s = MatMul(x, t) p = Softmax(s)"
+HEADS = {"x": (2, 3, 2), "k": (2, 5, 2), "v": (2, 5, 2), "dynamic_axes": (1,)}
+KEPT = A([True, False, True, True, False])
+PICKED = "l = LogSoftmax<axis=%d>(x) y = GatherElements<axis=%d>(l, t)"
+LABELS = {"x": (2, 3, 4), "t": A([[[0], [3], [-1]], [[1], [1], [2]]]), "dynamic_axes": ()}
+IMAGES = {"x": (3, 2, 8, 8), "dynamic_axes": (0,)}
+
+# fmt: off
+SHORT_CUTS = [
+    case(f"{SCORES} y = MatMul(p, v)", **HEADS),
+    case(f"{SCORES} y = MatMul(p, v) y1 = Sin(p)", **HEADS),
+    case(f"{SCORES} q = Mul(p, m) r = Where(kept, q, z) y = MatMul(r, v)",
+         m=(5,), kept=KEPT, z=[0.0], **HEADS),
+    case(f"{SCORES} q = Where(kept, p, z) y = MatMul(q, v)", kept=KEPT, z=[0.5], **HEADS),
+    case(f"{SCORES} q = Mul(p, p) y = MatMul(q, v)", **HEADS),
+    case(f"{SCORES} n = IsNaN(p) q = Where(n, z, p) y = MatMul(q, v)", z=[0.0], **HEADS),
+    case(f"{SCORES} q = Flatten<axis=2>(p) y = MatMul(q, u)", u=(5, 2), **HEADS),
+    case(f"{SCORES} y = MatMul(p, u)", u=(4, 2, 5, 2), **HEADS),
+    case("p = Softmax<axis=0>(x) y = MatMul(p, v)", x=(3, 5), v=(5, 2)),
+    case("p = Softmax(x) y = MatMul(v, p)", x=(3, 5), v=(3, 3)),
+    case("s = Sigmoid(x) y = Mul(s, x) y1 = Sin(s)", x=(2, 3)),
+    case("a = Mul(c, x) s = Sigmoid(a) y = Mul(x, s)", x=(2, 3), c=[-1.7]),
+    case("a = Mul(c, x) s = Sigmoid(a) y = Mul(x, s)", x=(2, 3), c=(1,)),
+    case(PICKED % (2, 2), **LABELS),
+    case(PICKED % (1, 1), x=(2, 3, 2), t=A([[[0, 2]], [[1, 1]]]), dynamic_axes=(1,)),
+    case(PICKED % (2, 2), x=(2, 3, 4), t=A([[[0], [3]]])),
+    case(f"{PICKED % (2, 2)} y1 = Exp(l)", **LABELS),
+    case("l = LogSoftmax(x) y1 = ReduceSum<keepdims=0>(l, a) y2 = Sin(y1) u = Abs(t)"
+         " y = GatherElements<axis=2>(l, u)", a=[-1], **LABELS),
+    case(f"{PICKED % (2, 2)} m = Mul(l, c) y1 = ReduceMean(m, a)",
+         a=[2], c=[1.0, 0.0, -2.0, 0.5], **LABELS),
+    case("y = Gather(w, xi)", w=(3, 4), xi=A([[0, -1, 0], [2, 1, 0]])),
+    case("y = Conv(x, w, c)", w=(3, 2, 1, 1), c=(3,), **IMAGES),
+    case("y = Conv<strides=[2,3], pads=[0,1,0,2]>(x, w)", w=(3, 2, 1, 1), **IMAGES),
+    case("y = Conv<pads=[1,1,1,1]>(x, w, c)", w=(3, 2, 3, 3), c=(3,), **IMAGES),
+    case("y = ConvTranspose<strides=[2,2]>(x, w)", w=(2, 3, 2, 2), **IMAGES),
+    case("y = ConvTranspose<strides=[2,2], output_padding=[1,0]>(x, w)", w=(2, 3, 1, 1), **IMAGES),
+]
+"""Where a rule takes a shorter way, and near misses where it must not."""
+# fmt: on
+
 ALL = [
     *ELEMENTWISE, *PRODUCTS, *MOVEMENT, *INDEXING, *REDUCTIONS, *NORMS, *WINDOWS, *RECURRENT,
-    *CONTROL_FLOW,
+    *CONTROL_FLOW, *SHORT_CUTS,
 ]  # fmt: skip

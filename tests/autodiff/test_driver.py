@@ -214,7 +214,7 @@ def test_unnamed_sizes_are_not_taken_to_be_equal(unnamed):
 
 
 def test_a_tied_embedding_needs_no_blank_table():
-    item = case("e = Gather(w, i) t = Transpose(w) y = MatMul(e, t)", w=(3, 2), i=cases.REPEATS)
+    item = case("e = Gather(w, i) t = Transpose(w) y = MatMul(e, t)", w=(9, 2), i=cases.REPEATS)
     found = op_types(with_gradients(item.proto(dynamic=False), ["w"]))
     assert "ScatterElements" in found
     assert "ConstantOfShape" not in found

@@ -96,6 +96,16 @@ def as_backward(model):
     nodes(model.graph)[-1].meta[marks.ROLE] = marks.Role.BACKWARD
 
 
+def all_as_backward(model):
+    for node in model.graph:
+        node.meta[marks.ROLE] = marks.Role.BACKWARD
+
+
+def as_sums_of_gradients(model):
+    for node in model.graph:
+        node.meta[marks.SUMS_GRADIENTS] = True
+
+
 def selecting(model):
     select_masks(model, LOW_TYPES["float16"])
 
@@ -112,6 +122,8 @@ POOL = "m, i = MaxPool<kernel_shape=[2,2], %s>(image) f = Cast<to=1>(i) y = Add(
 UPSAMPLED = (
     "taps = Constant<value=float[2,1,2,2] {1,2,3,4,5,6,7,8}>() y = ConvTranspose<%s>(image, taps)"
 )
+STACKED = "few = Constant<value_ints=[%s]>() many = Constant<value_ints=[%s]>()"
+GUARD = "p = Softmax(a) n = IsNaN(p) k2 = Where(n, zero, p) y = Relu(k2)"
 NOISE = "n = RandomUniformLike%s(x) t = GreaterOrEqual(n, zero) y = Where(t, x, one)"
 
 
@@ -263,6 +275,28 @@ EXAMPLES = {
         ["a = Div(z, two) b = Reshape(a, pairs) y = MatMul(b, square)"],
         ["a = Div(two, z) b = Reshape(a, pairs) y = MatMul(b, square)",
          "a = Mul(z, g) b = Reshape(a, pairs) y = MatMul(b, square)"]),
+    "swap-after-view": Example(
+        [f"{STACKED % ('8, 2, 6', '2, 4, 6, 2')} t = Transpose<perm=[0,2,1,3]>(image)"
+         " v = Reshape(t, few) s = Transpose<perm=[0,2,1]>(v) y = Reshape(s, many)",
+         f"{STACKED % ('4, 4, 6', '2, 2, 6, 4')} v = Reshape(image, few)"
+         " s = Transpose<perm=[0,2,1]>(v) r = Reshape(s, many) y = Transpose<perm=[1,0,2,3]>(r)"],
+        ["s = Transpose<perm=[0,1,3,2]>(image) r = Reshape(s, pairs) y = Transpose(r)",
+         "s = Transpose<perm=[1,0,2]>(z) a = Shape(s) r = Reshape(s, a) y = Exp(r)"]),
+    "scale-into-product": Example(
+        ["p = Gemm<alpha=3.0>(x, w) y = Mul(half, p)",
+         "p = Gemm<transB=1>(x, w) r = Reshape(p, pairs) y = Mul(r, two)",
+         "p = MatMul(z, w) r = Reshape(p, pairs) y = Mul(r, two)"],
+        ["p = Gemm(x, w, g) y = Mul(p, two)", "p = Gemm(x, w) y = Mul(p, huge)",
+         "p = Gemm(x, w) y = Mul(p, g)", "p = MatMul(z, w) y = Mul(p, two)"], all_as_backward),
+    "idle-guard": Example(
+        [f"a = MatMul(x, w) {GUARD}", f"s = MatMul(x, w) {masked('least', 's', GUARD)}"],
+        [f"a = Log(x) {GUARD}", f"s = Log(x) a = Mul(s, two) {GUARD}",
+         f"a = MatMul(x, w) {GUARD}".replace("zero", "one")], selecting),
+    "one-sum": Example(
+        ["e = Exp(x) n = Neg(x) a = Add(x, e) y = Add(n, a)"],
+        ["e = Exp(x) a = Add(x, g) y = Add(e, a)", "a = Sum(x, x, x, x) y = Add(a, x)"],
+        as_sums_of_gradients),
+    "sum": Example(["y = Sum(x, g, one)", "y = Sum(x)"], ["y = Add(x, g)"]),
     "transpose-of-transpose": Example(
         ["a = Transpose<perm=[1,2,0]>(z) y = Transpose<perm=[1,0,2]>(a)"],
         ["a = Transpose(z) b = Softmax(a) y = Transpose(b)"]),

@@ -14,7 +14,7 @@ from tests.helpers import GOLDEN, TRAINING_GRAPHS
 NETWORKS = ("mlp", "conv", "transformer")
 _FOR_MINIMIZE = {
     "loss", "weights", "train", "freeze", "grad", "state", "ignore_index", "label_smoothing",
-    "data", "probe",
+    "data", "probe", "class_weights",
 }  # fmt: skip
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ampc.autodiff.patches import by_channel, weight_gradient
-from ampc.autodiff.shapes import channel_sum, pad, per_channel, sum_over
+from ampc.autodiff.patches import bias_gradient, weight_gradient
+from ampc.autodiff.shapes import channel_sum, pad, per_channel
 from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
 from ampc.autodiff.windows import (
     Window,
@@ -23,9 +23,7 @@ def conv(op: Forward, dy: Tensor) -> Gradients:
     dx = input_gradient(dy, weight, window, x) if op.needs(0) else None
     if not op.needs(1):
         return [dx, None, *(channel_sum(dy) for _ in bias)]
-    # The weight's gradient needs this matrix too, and a sum along its rows is exact and fast.
-    d_bias = (sum_over(by_channel(dy), [1], keep=False) for _ in bias)
-    return [dx, weight_gradient(dy, x, window), *d_bias]
+    return [dx, weight_gradient(dy, x, window), *(bias_gradient(dy, x, window) for _ in bias)]
 
 
 @expansion("Conv")

@@ -23,10 +23,11 @@ from ampc.autodiff.shapes import (
 )
 from ampc.autodiff.table import Forward, Gradients, gradient_rule
 from ampc.graph.builder import Tensor
-from ampc.graph.tensors import INT64, scalar_constant, small_constant
+from ampc.graph.tensors import INT64, is_constant, scalar_constant, small_constant
 from ampc.support.errors import AmpcError
 
 _ADDS_UP = "adds gradients at repeated indices"
+_FEW_ROWS = 4  # as in a table of token types
 
 
 def scatter_elements(
@@ -90,7 +91,18 @@ def gather(op: Forward, dy: Tensor) -> Gradients:
         index, row = int(picked), unsqueeze(dy, [axis] * (1 - indices.rank))
         before = index if index >= 0 else length + index
         return pad(row, {axis: (before, length - (index + 1) if index >= 0 else -1 - index)})
+    is_small_table = axis == 0 and x.rank == 2 and isinstance(length, int) and length <= _FEW_ROWS
+    if is_small_table and indices.rank > 1 and not is_constant(indices.value):
+        return _sums_by_row(dy, indices, length)
     return scatter_rows(dy, indices, axis, length, _are_distinct(indices))
+
+
+def _sums_by_row(dy: Tensor, indices: Tensor, length: Size) -> Tensor:
+    """In a scatter, all of a batch's tokens would queue to add to the same few rows."""
+    b = dy.builder
+    rows = b.Mod(b.Reshape(indices, [1, -1]).cast(INT64), length)
+    is_in_row = b.Equal(rows, unsqueeze(positions(b, length), [1]))
+    return b.Gemm(is_in_row.cast(dy.dtype), b.Flatten(dy, axis=-1))
 
 
 @gradient_rule("GatherElements")

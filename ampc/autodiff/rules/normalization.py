@@ -25,6 +25,7 @@ from ampc.autodiff.table import Forward, Gradients, expansion, gradient_rule
 from ampc.graph.builder import Tensor
 from ampc.graph.query import results
 from ampc.graph.shapes.dims import static_dims
+from ampc.graph.spread import is_never_flat
 from ampc.graph.tensors import LOW_TYPES, largest
 from ampc.support.errors import AmpcError
 
@@ -61,10 +62,14 @@ def _standardize_gradient(
     centered = (
         dy * scale - _scaled_mean(dy, scale, axis) - normal * _scaled_mean(terms, scale, axis)
     )
-    if epsilon * largest(LOW_TYPES["float16"]) ** 2 > 4:
+    if epsilon * largest(LOW_TYPES["float16"]) ** 2 > 4 or _has_spread(op, axis):
         return centered * inverse, terms
     # For a constant row the inverse is past fp16's range, though the deviation is within it.
     return centered / (1 / in_fp32(inverse, _STATISTICS)), terms
+
+
+def _has_spread(op: Forward, axis: int) -> bool:
+    return axis == op.x.rank - 1 and is_never_flat(op.x.value)
 
 
 @gradient_rule("LayerNormalization")

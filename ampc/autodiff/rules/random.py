@@ -32,7 +32,7 @@ def masked(x: Tensor, mask: Tensor, ratio: Tensor | None, training: Tensor) -> T
         gain = b.constant(1 / (1 - fixed), x.dtype)
     if scalar_constant(training.value) is None:
         gain = b.Where(training, gain, 1)
-    return x * b.Where(mask, gain, 0)
+    return b.Where(mask, x * gain, 0)  # a product that made x can take the gain in
 
 
 @gradient_rule("Dropout")

@@ -70,6 +70,8 @@ def feeds_a_choice(context: RuleContext) -> Findings:
     """What lies between the last matrix product and a rounding, an index or a threshold."""
     kept: set[Site] = set()
     for node in (n for n in context.nodes if n.op_type in _EXACT_OPERANDS or n.op_type == "Cast"):
+        if marks.ON_LOGITS in node.meta.data:  # any class near the best one serves a cross-entropy
+            continue
         op = op_name(node)
         exact = _present(node, (0,) if _truncates(node) else _EXACT_OPERANDS.get(op, ()))
         is_sign_test = op in ops.COMPARISONS and any(scalar_constant(value) == 0 for value in exact)

@@ -5,18 +5,14 @@ from __future__ import annotations
 import math
 
 import numpy as np
-import onnx_ir as ir
 
-from ampc.graph import ops
-from ampc.graph.query import op_name, operands
+from ampc.graph.spread import is_never_flat
 from ampc.graph.tensors import convert_array, smallest_normal
 from ampc.precision.rules.base import Findings, RuleContext, rule
 from ampc.targets.arithmetic import Holds
 from ampc.targets.formulas.norms import epsilon_of
 
 _TOLERABLE_LOSS = 1e-2
-_LEAST_DEVIATION = 1e-3
-_LONGEST_CHAIN = 8
 
 
 @rule("host")
@@ -58,23 +54,5 @@ def rounded_variance(context: RuleContext) -> Findings:
                 )
         if Holds.INVERSE_DEVIATION in found.holds:
             overflows = epsilon_of(site.node) * context.limit**2 < 1
-            if overflows and not _is_never_flat(x, _LONGEST_CHAIN):
+            if overflows and not is_never_flat(x):
                 yield site, "its kernel rounds 1 / sqrt(epsilon), which overflows on a flat row"
-
-
-def _is_never_flat(value: ir.Value, depth: int) -> bool:
-    """Whether it has a stored term that differs along each row, such as a bias or an embedding."""
-    if value.const_value is not None:
-        array = np.atleast_1d(value.const_value.numpy())
-        return bool(array.size) and float(array.std(axis=-1).min()) > _LEAST_DEVIATION
-    node = value.producer()
-    if node is None or not depth:
-        return False
-    op = op_name(node)
-    if op in ("Add", "Sum", "Sub"):
-        sources = operands(node)
-    elif op == "Gemm":
-        sources = operands(node)[2:]
-    else:
-        sources = operands(node)[:1] if op in ops.VIEWS | {"Gather", "Dropout", "Cast"} else []
-    return any(_is_never_flat(source, depth - 1) for source in sources)

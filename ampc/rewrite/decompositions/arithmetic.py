@@ -16,6 +16,11 @@ def mean(m: Match) -> Tensor:
     return functools.reduce(m.b.Add, m.operands) / len(m.operands)
 
 
+@decomposition("sum", "Sum")
+def pairwise_sum(m: Match) -> Tensor:
+    return functools.reduce(m.b.Add, m.operands)
+
+
 @decomposition("fused-matmul", "com.microsoft.FusedMatMul", "com.microsoft.TransposeMatMul")
 def fused_matmul(m: Match) -> Tensor:
     factors = []

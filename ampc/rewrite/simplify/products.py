@@ -1,4 +1,4 @@
-"""Transposes that a Gemm can do by itself."""
+"""Transposes and scalings that a product can do by itself."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from ampc.graph.tensors import FLOATS
 from ampc.rewrite.match import Match
 from ampc.rewrite.pattern import ANYTHING, Ops, Pattern
 from ampc.rewrite.rule import SIMPLIFY, rewrite
-from ampc.rewrite.simplify.views import order_of
+from ampc.rewrite.simplify.shapes import keeps_shape, like
+from ampc.rewrite.simplify.views import is_only_a_factor, order_of
+
+_ALPHAS = (2**-10, 2**10)  # a 16-bit kernel rounds its factor
 
 
 def _transposed_gemm(op: Ops, left: Pattern, right: Pattern) -> Pattern:
@@ -45,3 +48,26 @@ def transposed_factor(m: Match) -> Tensor | None:
     index = factors.index(m["flipped"])
     factors[index], flag = m["x"], ("transA", "transB")[index]
     return m.b.Gemm(*factors, **{**m.root.attributes, flag: 1 - m.attribute(flag, 0)})
+
+
+def _scaled_product(op: Ops, factor: Pattern, shape: Pattern) -> Pattern:
+    product = (op.Gemm(ANYTHING, ANYTHING) | op.MatMul(...)).named("product")
+    return (op.Reshape(product, shape).named("view") | product) * factor.scalar()
+
+
+@rewrite("scale-into-product", SIMPLIFY, _scaled_product)
+def scale_into_product(m: Match) -> Tensor | None:
+    """A gradient's constant factor. The runtime folds it into a MatMul from right beside it."""
+    product, view = m.node("product"), m.get("view")
+    alpha = attribute(product, "alpha", 1.0) * m.number("factor")
+    if marks.role(m.root) is not marks.Role.BACKWARD or marks.KEEP_FP32 in m.root.meta:
+        return None
+    if not _ALPHAS[0] <= abs(alpha) <= _ALPHAS[1] or not keeps_shape(m.root, view or m["product"]):
+        return None
+    if product.op_type == "Gemm":
+        scaled = m.b.Gemm(*product.inputs, **{**product.attributes, "alpha": alpha})
+    elif view is None or is_only_a_factor(m.outputs[0]):
+        return None
+    else:
+        scaled = m.product * alpha
+    return scaled if view is None else like(m, m.node("view"), scaled, m.shape)

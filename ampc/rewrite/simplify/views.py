@@ -10,6 +10,7 @@ from ampc.graph.query import (
     attribute,
     op_name,
     operand,
+    produced_by,
 )
 from ampc.graph.shapes.dims import Dims, dims_of
 from ampc.graph.shapes.symbolic import contents, known_ints
@@ -59,18 +60,54 @@ def computed_target(m: Match) -> Tensor | None:
 
 
 def _scaled_view(op: Ops, x: Pattern, factor: Pattern, shape: Pattern) -> Pattern:
-    return op.Reshape((x * factor.scalar() | x / factor.scalar()).named("scaled"), shape)
+    scaled = (x * factor.scalar()).shared() | (x / factor.scalar()).shared()
+    return op.Reshape(scaled.named("scaled"), shape)
 
 
 @rewrite("scale-after-view", SIMPLIFY, _scaled_view)
 def scale_after_view(m: Match) -> Tensor | None:
     """The runtime folds a constant factor into a MatMul, but only from right beside it."""
-    scaling, readers = m.node("scaled"), m.outputs[0].consumers()
-    if not readers or any(op_name(node) != "MatMul" for node in readers):
+    scaling = m.node("scaled")
+    if not is_only_a_factor(m.outputs[0]):
         return None
     if not keeps_shape(scaling, m["x"]) or marks.KEEP_FP32 in scaling.meta:
         return None
+    if not all(node is m.root or op_name(node) == "MatMul" for node in m["scaled"].consumers()):
+        return None
+    m.b.notes[marks.ORIGINS] += marks.lineage(scaling)
     return m.b.op(scaling.op_type, like(m, m.root, m.x, m.shape), m.number("factor"))
+
+
+def is_only_a_factor(value: ir.Value) -> bool:
+    readers = value.consumers()
+    return bool(readers) and all(op_name(node) == "MatMul" for node in readers)
+
+
+def _swap_and_view(op: Ops, x: Pattern, shape: Pattern) -> Pattern:
+    return op.Reshape(op.Transpose(x).named("swapped"), shape)
+
+
+@rewrite("swap-after-view", SIMPLIFY, _swap_and_view)
+def swap_after_view(m: Match) -> Tensor | None:
+    """Exporters swap the last axes of keys between two views, which hides it from its neighbour."""
+    before, after = dims_of(m["swapped"]) or (), dims_of(m.outputs[0]) or ()
+    order, wanted = _swapping(len(before)), contents(m["shape"])
+    if len(after) < 2 or order_of(m.node("swapped")) != order or not same(before[-2:], after[-2:]):
+        return None
+    if not m.attribute("allowzero") and (not wanted or {0, None} & set(wanted)):
+        return None
+    view, readers = produced_by(m["x"], *_VIEWS), m.outputs[0].consumers()
+    follows_one = view is not None and produced_by(view.inputs[0], "Transpose") is not None
+    if not (follows_one or all(op_name(node) == "Transpose" for node in readers)):
+        return None
+    order = _swapping(len(after))
+    viewed = m.b.Reshape(m.x, m.b.Gather(m.shape, order), **m.root.attributes)
+    viewed.value.shape = ir.Shape([after[axis] for axis in order])
+    return m.b.Transpose(viewed, perm=order)
+
+
+def _swapping(rank: int) -> list[int]:
+    return [*range(rank - 2), rank - 1, rank - 2]
 
 
 def _two_transposes(op: Ops, x: Pattern) -> Pattern:

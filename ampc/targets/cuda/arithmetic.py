@@ -25,6 +25,7 @@ _FIXED = {
     **dict.fromkeys(
         ops.named("RotaryEmbedding", "RotaryEmbedding"), Arithmetic(activations.rounded_times(2))
     ),
+    "Sum": Arithmetic(sums.in_order),
     "CumSum": Arithmetic(sums.cumulative_sum, Holds.RUNNING_SUM),
     "ReduceSumSquare": Arithmetic(sums.reduction(sums.in_fp32), Holds.SQUARES),
     "Sign": Arithmetic(activations.sign_without_nan),

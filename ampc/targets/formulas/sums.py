@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -20,6 +21,12 @@ Adder = Callable[[Kernel, Tensor], Tensor]
 
 def in_fp32(k: Kernel, rows: Tensor) -> Tensor:
     return k.wide.ReduceSum(rows, [0], keepdims=0)
+
+
+def in_order(k: Kernel) -> Tensor:
+    """Of a Sum's operands, with each total rounded."""
+    first, *others = (k.operand(index) for index in range(len(k.node.inputs)))
+    return functools.reduce(k.low.Add, others, k.wide.Identity(first))
 
 
 def in_turn(k: Kernel, terms: Tensor) -> tuple[Tensor, Tensor]:
