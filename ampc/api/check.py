@@ -116,7 +116,10 @@ def check(
         worst = max(range(len(errors)), key=lambda index: baseline.worst(errors[index]))
         with contextlib.suppress(RunError):  # the failure itself is already in the report
             traced = trace_divergence(expected, actual, baseline.batch(worst)[0], resolved)
-            overflow, divergence = traced.first_overflow, traced.first_above(criterion.limit)
+            judged = {name_of(value) for value in expected.graph.outputs} - {*criterion.ignored}
+            failing = judged - {found.name for found in errors[worst] if found.passed}
+            overflow = traced.first_overflow
+            divergence = traced.first_above(criterion.limit, failing)
         notes += _padding(expected, baseline.batch(worst)[0])
     generation = None
     if decoder and generate:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ampc.graph.query import name_of, nodes, results
+from ampc.graph.query import ancestors, name_of, nodes, results
 from ampc.runtime.compare import relative_error
 from ampc.runtime.devices import Device
 from ampc.runtime.runner import Feeds
@@ -23,8 +23,11 @@ class Divergence:
     """Relative L2 on a sample of each main-graph tensor that both models have under one name."""
     first_overflow: ir.Node | None
 
-    def first_above(self, tolerance: float) -> ir.Node | None:
-        for node in nodes(self.candidate.graph):
+    def first_above(self, tolerance: float, outputs: Collection[str]) -> ir.Node | None:
+        """Among the nodes that these outputs depend on."""
+        graph = self.candidate.graph
+        behind = ancestors(value for value in graph.outputs if value.name in outputs)
+        for node in filter(behind.__contains__, nodes(graph)):
             if any(self.errors.get(name_of(value), 0) > tolerance for value in results(node)):
                 return node
         return None

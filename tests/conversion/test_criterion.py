@@ -42,6 +42,13 @@ def test_an_integer_output_is_exact_unless_given_a_share():
     assert 0 < by_name(relaxed.check)["token"].error < 0.01
 
 
+def test_a_failure_is_traced_only_behind_the_outputs_that_fail():
+    text = "g (float[4] x) => (float[4] a, float[4] b) { a = %s(x) b = %s(x) }"
+    models = parse(text % ("Sin", "Sin")), parse(text % ("Cos", "Cos"))
+    for options in ({"ignore_outputs": ["a"]}, {"tolerances": {"a": 100}}):
+        assert ampc.check(*models, **options).first_divergence["result"] == "b"
+
+
 def test_a_share_is_of_all_the_rows_of_a_model_with_a_fixed_batch():
     whole = convert(scores(), data=ROWS, tolerances={"token": 0.01}).report
     split = convert(scores(10), data=ROWS, tolerances={"token": 0.01}).report
