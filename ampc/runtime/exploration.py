@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from ampc.data.feeds import Feeds
 from ampc.data.synthetic.branches import other_paths
 from ampc.data.synthetic.magnitudes import Magnitude, other_magnitudes
 from ampc.data.synthetic.rows import sweep_of
@@ -16,7 +17,6 @@ from ampc.graph.tensors import largest, smallest_normal
 from ampc.precision.ranges import Extremes, MagnitudeProbe, Ranges
 from ampc.runtime.calibration import Baseline, is_not_finite, time_limit
 from ampc.runtime.coverage import Rows
-from ampc.runtime.runner import Feeds
 from ampc.runtime.session import RunError
 from ampc.runtime.trace import Trace, Tracer
 
@@ -37,8 +37,9 @@ class Explorer:
     _magnitudes: list[MagnitudeProbe] = field(default_factory=list)
 
     def __call__(self, baseline: Baseline, tracer: Tracer) -> None:
-        if (base := baseline.tally.first) is None:
+        if baseline.tally.first is None:
             return
+        base = dict(baseline.tally.first)
         runs = _Runs(baseline, tracer, self.dtype)
         runs.cover_branches(base, self.keep_outputs)
         if self.dtype == ir.DataType.FLOAT16:  # bf16 has the range of fp32

@@ -44,7 +44,8 @@ class Sweep:
 
 def sweep_of(model: ir.Model, base: Feeds) -> Sweep:
     """As many batches as every row needs, or as a small amount of work allows; at least one."""
-    ids, tables = {}, set()
+    ids: dict[str, Array] = {}
+    tables: set[ir.Value | None] = set()
     for value in required_inputs(model.graph.inputs):
         like = base.get(name_of(value))
         if isinstance(like, np.ndarray) and like.dtype.kind in "iu" and like.size:

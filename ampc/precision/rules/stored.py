@@ -73,8 +73,8 @@ def _standardizations(
             continue
         for reader in context.site_graph.readers.get(site.node.outputs[0], ()):
             if reader.op in ("Div", "Mul") and (scaling := inverse_of(reader.node)):
-                mean, deviation = np.broadcast_arrays(shift.mean, np.abs(scaling.deviation))
-                yield [site, reader], x, mean, deviation, np.ones(mean.shape)
+                centre, deviation = np.broadcast_arrays(shift.mean, np.abs(scaling.deviation))
+                yield [site, reader], x, centre, deviation, np.ones(centre.shape)
 
 
 def _numbers(value: ir.Value) -> Array:
