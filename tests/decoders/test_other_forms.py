@@ -71,7 +71,7 @@ def tokens(model, ids=IDS):
 
 def test_one_network_generates_the_same_whatever_its_mask_and_output():
     expected = tokens(multi_head())
-    assert len(set(expected[0])) > 3
+    assert expected[0] != expected[1] and len(set(expected[0])) > 1
     assert tokens(standard("bool")) == expected
     assert tokens(standard("float")) == expected
     assert tokens(multi_head(output="int64[n, s] token")) == expected
