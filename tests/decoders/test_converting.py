@@ -54,7 +54,7 @@ def test_a_prompt_alone_gives_a_decoder_that_generates_the_same(style):
 def test_without_data_the_cache_is_filled_by_the_model(style):
     report = ampc.convert(small(style), low_cache=True).report
     assert report.passed and report.check.synthetic and report.check.coverage.steps == 4
-    assert not report.check.coverage.unrun
+    assert not report.check.coverage.unrun and not report.check.coverage.magnitudes
 
 
 def test_the_interface_keeps_its_types_unless_asked():

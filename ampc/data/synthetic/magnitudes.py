@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from ampc.data.decoding.roles import find_decoder
 from ampc.data.feeds import Feeds, required_inputs
 from ampc.data.synthetic.probe import Shape, is_signal
 from ampc.data.synthetic.scales import stated_scale
@@ -55,7 +56,10 @@ class Magnitude:
 def other_magnitudes(model: ir.Model, base: Feeds) -> Iterator[Magnitude]:
     """Inputs of one kind change together, as two frames or two channels would."""
     groups: dict[_Kind, list[str]] = {}
-    for value in required_inputs(model.graph.inputs):
+    if (decoder := find_decoder(model)) and decoder.generates:
+        return  # its floats are a cache or an encoder's states, which no user scales
+    own = {cache.past for cache in decoder.caches} if decoder else set()
+    for value in (value for value in required_inputs(model.graph.inputs) if value not in own):
         if isinstance(value.type, ir.TensorType) and (kind := _kind(value, base[name_of(value)])):
             groups.setdefault(kind, []).append(name_of(value))
     for kind, members in groups.items():
