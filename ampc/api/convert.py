@@ -46,6 +46,7 @@ def convert(
     ignore_outputs: Sequence[str] = (),
     metric: Callable[..., float] | PathLike | None = None,
     validate: Any = None,
+    max_trials: int | None = None,
     **options: Any,
 ) -> Result:
     """Lower a model to 16 bits, and return to fp32 what keeps its error above ``tolerance``.
@@ -58,13 +59,15 @@ def convert(
 
     ``tolerances`` gives outputs their own, by glob: for integers, the share that may differ.
     ``metric(reference, outputs, feeds)`` returns an error, and stands for all other outputs.
-    ``validate`` is data that is only checked on. Any other option of its passes is a keyword too.
+    ``validate`` is data that is only checked on. ``max_trials`` bounds the search for a plan within
+    the tolerance. Any other option of its passes is a keyword too.
     """
     pipeline = conversion_pipeline(
         dtype=dtype, level=level, target=target, op_lists=op_lists, placement=placement, data=data,
         tolerance=tolerance, probe=bool(probe), headroom=headroom, low_io=low_io,
         keep_opset=bool(keep_opset), plan=plan, device=device, tolerances=tolerances,
-        ignore_outputs=ignore_outputs, metric=metric, validate=validate, **options,
+        ignore_outputs=ignore_outputs, metric=metric, validate=validate, max_trials=max_trials,
+        **options,
     )  # fmt: skip
     return with_warnings(execute(pipeline, model))
 

@@ -47,7 +47,7 @@ def command(
         return
     show_warnings(report.warnings)
     if node:
-        text.show_nodes(report.nodes)
+        text.show_nodes(report)
         return
     say(
         f"As convert would leave it, in {report.dtype} at {report.level}:"
@@ -57,3 +57,4 @@ def command(
     text.show_op_counts(report)
     say("")
     text.show_reasons(report)
+    text.show_shares(report)

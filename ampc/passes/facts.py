@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 if TYPE_CHECKING:
     from ampc.passes.gradient_check import GradientCheck
     from ampc.passes.measurement import Measurement
+    from ampc.passes.search_record import SearchRecord
     from ampc.precision.plan import Classification, Plan
     from ampc.precision.plan_file import PlanFile
     from ampc.precision.ranges import Ranges
@@ -80,6 +81,7 @@ MODEL_ERRORS: Fact[Trial] = Fact("model's errors", sources=(BASELINE,))
 MEASUREMENT: Fact[Measurement] = Fact("measurement")
 HELD_OUT: Fact[HeldOut] = Fact("validation outputs", lasting=True)
 UNTUNED: Fact[Measurement] = Fact("errors before the search", lasting=True)
+SEARCH: Fact[SearchRecord] = Fact("search", lasting=True)
 UNDONE: Fact[tuple[str, ...]] = Fact("undone rewrites", lasting=True)
 COST: Fact[float] = Fact("estimated cost")
 """Of a run, over that of the model that was given."""

@@ -88,7 +88,9 @@ def _why_little(context: Context, plan: Plan) -> tuple[str | None, str]:
     site = max((s for s in kept if plan.decisions[s.index].cause == cause), key=kept.__getitem__)
     untuned = context.find(facts.UNTUNED)
     if cause in ("tolerance", SUMMATION) and untuned is not None and untuned.worst.error:
-        return "tolerance", _account_of(untuned.worst)
+        search = context.find(facts.SEARCH)
+        hurried = "; the search ran out of --max-trials" * bool(search and search.cut_short)
+        return "tolerance", _account_of(untuned.worst) + hurried
     remedy = _REMEDIES.get(cause, _OVERRIDE).format(op=site.node.op_type)
     if site.obstacle and cause != "kernel":
         remedy = "no flag changes that"
@@ -120,7 +122,8 @@ def _account_of(worst: OutputError) -> str:
 
 def _warn_if_sensitive(context: Context) -> bool:
     options = context.options.get("measure") or context.options.get("meet-tolerance", {})
-    if (baseline := judging_baseline(context, Measure(**options))) is None:
+    judging = {name: given for name, given in options.items() if name != "max_trials"}
+    if (baseline := judging_baseline(context, Measure(**judging))) is None:
         return False
     from ampc.runtime.nudge import nudged
 

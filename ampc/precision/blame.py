@@ -1,4 +1,4 @@
-"""Finding what to return to fp32, in a number of trials logarithmic in the size of the graph."""
+"""Finding what to return to fp32 by trials alone, logarithmically many in the size of the graph."""
 
 from __future__ import annotations
 
@@ -70,6 +70,23 @@ def blame(
                 middle = (start + end) // 2
                 heapq.heappush(stretches, (start - middle, start, middle))
                 heapq.heappush(stretches, (middle - end, middle, end))
+        if stretches:
+            untried = [unit for _, start, end in sorted(stretches) for unit in members[start:end]]
+            kept = _without_longest_prefix(kept, untried, error_keeping, allowed)
         if not is_affordable(kept):
             return set()
     return kept
+
+
+def _without_longest_prefix(
+    kept: set[Site], units: Sequence[Unit], error_keeping: Trial, allowed: float
+) -> set[Site]:
+    """Where all add a little error and few fit, halving never gets down to a stretch that does."""
+    fits, fails = 0, len(units) + 1
+    while fails - fits > 1:
+        middle = (fits + fails) // 2
+        if error_keeping(kept.difference(*units[:middle]), allowed) <= allowed:
+            fits = middle
+        else:
+            fails = middle
+    return kept.difference(*units[:fits])

@@ -27,6 +27,10 @@ from ampc.runtime.compare import worst_first
 from ampc.support.errors import listing
 
 _ZOOM = "A point on the edge lies beyond the axis. Drag to zoom; click a point to find its node."
+_ABOUT_SHARES = (
+    "Each node's estimated share of the squared error, before the search returned any to fp32. "
+    "The colors are the precisions that it settled on."
+)
 _MOST_NAMED = 4
 
 
@@ -56,6 +60,7 @@ def conversion_page(
     rows = report.nodes
     islands = fp32_islands({members[i]: i for i, row in enumerate(rows) if _is_kept(row)})
     island_of = {position: n for n, island in enumerate(islands, 1) for position in island}
+    shares = report.search.shares if report.search else {}
     low = LOW_TYPES[report.dtype]
     data = {
         "largest": largest(low),
@@ -66,6 +71,7 @@ def conversion_page(
             **{key: [printable(getattr(row, key)) for row in rows] for key in NodeRow._fields},
             "peak": [number(_peak(ranges, node)) for node in members],
             "error": [number(_worst(errors, node), 3) for node in members],
+            "share": [number(shares.get(row.name), 3) for row in rows],
             "island": [island_of.get(position) for position in range(len(rows))],
         },
         "islands": [_island([rows[position] for position in island]) for island in islands],
@@ -80,6 +86,7 @@ def conversion_page(
         remarks(report.notes),
         section("ranges", "Range along the graph", _about_ranges(ranges, report.dtype, is_step)),
         section("errors", "Growth of error", _about_growth(growth)),
+        section("shares", "Where the error comes from", _ABOUT_SHARES) if shares else "",
         _outputs(report.check) if report.check else "",
         section("islands", "fp32 islands", about_islands),
         section("nodes", "Nodes", "In running order, without constants. Click a heading to sort."),

@@ -15,6 +15,7 @@ from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.gradient_check import GradientCheck
 from ampc.passes.measurement import Measurement
+from ampc.passes.search_record import SearchRecord
 from ampc.precision.costs import low_share
 from ampc.precision.plan import Decision, Plan
 from ampc.precision.ranges import Ranges
@@ -69,6 +70,8 @@ class Report:
     """The oldest ONNX Runtime that reads the model."""
     gradient: GradientCheck | None = None
     """A step's gradient against O0's. None at O0, and if the model was not to be run."""
+    search: SearchRecord | None = None
+    """None if the first plan was good enough."""
 
     @property
     def error(self) -> float | None:
@@ -84,6 +87,7 @@ class Report:
         table = {name: item for name, item in vars(self).items() if name != "nodes"}
         table["check"] = self.check and measurement_table(self.check)
         table["gradient"] = self.gradient and asdict(self.gradient)
+        table["search"] = self.search and asdict(self.search)
         table["timings"] = [{"pass": name, "seconds": seconds} for name, seconds in self.timings]
         table |= {"error": self.error, "passed": self.passed}
         return table | ({"nodes": [row._asdict() for row in self.nodes]} if with_nodes else {})
@@ -140,6 +144,7 @@ def summarize(context: Context) -> Report:
         nodes=rows,
         is_step=context.holds(facts.UPDATE),
         gradient=context.find(facts.GRADIENT_CHECK),
+        search=context.find(facts.SEARCH),
         cost=context.find(facts.COST),
         needs=runtime_needed(model),
         outdated_by=context.expired.get(facts.MEASUREMENT),

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ampc.passes.gradient_check import GradientCheck
 from ampc.passes.measurement import Measurement
+from ampc.passes.search_record import SearchRecord
 from ampc.report.coverage_text import covered, probed
 from ampc.report.terminal import say, show_table, show_warnings
 from ampc.runtime.compare import OutputError, worst_first
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
 
 _PRECISIONS = ("float16", "bfloat16", "float32", "float64", "other")
 _MOST_OUTPUTS = 8
+_SHARES_IN_SUMMARY = 3
+_SHARES_IN_TABLE = 20
+_LEAST_SHARE = 0.001
 
 
 def size_text(count: float) -> str:
@@ -90,6 +94,25 @@ def _gradient_lines(check: GradientCheck) -> Iterator[str]:
     yield f"checked   on {check.inputs} ({_batches(check)}) {scale}, {check.method}"
 
 
+def share_text(share: float) -> str:
+    return f"{share:.1%}" if share >= _LEAST_SHARE else f"under {_LEAST_SHARE:.1%}"
+
+
+def _search_lines(search: SearchRecord) -> Iterator[str]:
+    counts = [(search.trials, "trial"), (search.gradients, "gradient")][
+        : 1 + bool(search.gradients)
+    ]
+    effort = " and ".join(f"{count} {word}{'s' * (count != 1)}" for count, word in counts)
+    if search.cut_short:
+        effort += ", stopped by --max-trials"
+    if search.no_gradient:
+        effort += f"; by halving, since {search.no_gradient}"
+    yield f"search    {effort}"
+    if largest := list(search.shares.items())[:_SHARES_IN_SUMMARY]:
+        named = ", ".join(f"{share_text(share)} from {name}" for name, share in largest)
+        yield f"shares    of the error before it: {named}"
+
+
 def summary_lines(report: Report) -> Iterator[str]:
     yield f"precision {report.dtype} at {report.level}, for {report.target}"
     if report.check is not None:
@@ -101,6 +124,8 @@ def summary_lines(report: Report) -> Iterator[str]:
         yield "error     unchecked: the model was not run"
     if report.gradient is not None:
         yield from _gradient_lines(report.gradient)
+    if report.search is not None:
+        yield from _search_lines(report.search)
     if report.headroom is not None:
         yield f"headroom  tensors within a factor of {report.headroom:g} of overflow stay fp32"
     if not report.is_step:
@@ -150,9 +175,21 @@ def show_reasons(report: Report) -> None:
         show_table(("fp32 for", "op", "nodes", "first node", "why"), rows)
 
 
-def show_nodes(rows: Iterable[NodeRow]) -> None:
-    for row in rows:
+def show_shares(report: Report) -> None:
+    shares = report.search.shares if report.search else {}
+    ranked = sorted((r for r in report.nodes if r.name in shares), key=lambda r: -shares[r.name])
+    rows = [(r.name, r.op, share_text(shares[r.name]), r.precision) for r in ranked]
+    if rows:
+        say("")
+        show_table(("node", "op", "share of the error in 16 bits", "now"), rows[:_SHARES_IN_TABLE])
+
+
+def show_nodes(report: Report) -> None:
+    shares = report.search.shares if report.search else {}
+    for row in report.nodes:
         why = f" ({row.cause}): {row.detail}" if row.cause else ""
+        if (share := shares.get(row.name)) is not None:
+            why += f"; its share of the error in 16 bits is {share_text(share)}"
         say(f"{row.name}: {row.op} in {row.precision}{why}")
 
 

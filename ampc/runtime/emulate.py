@@ -111,7 +111,7 @@ def _formulas(model: ir.Model, target: Target) -> dict[ir.Node, Formula]:
 class _Rounding(Builder):
     def __init__(self, wide: Builder, dtype: ir.DataType) -> None:
         super().__init__(wide.model, before=wide.before, prefix=wide.prefix)
-        self._wide, self._dtype = wide, dtype
+        self._wide, self._dtype, self.built = wide, dtype, wide.built
 
     def multi(self, op_type: str, count: int, *inputs: Any, **attributes: Any) -> list[Tensor]:
         made = super().multi(op_type, count, *inputs, **attributes)
@@ -125,13 +125,20 @@ class _Rounding(Builder):
         return super().constant(data, dtype)
 
 
+def kernel_of(
+    node: ir.Node, dtype: ir.DataType, wide: Builder, dither: ir.Value | None = None
+) -> Kernel:
+    """What a formula needs to build the node's 16-bit kernel with ``wide``."""
+    factor = wide.constant(1.0) if dither is None else wide.wrap(dither)
+    return Kernel(node, dtype, wide, _Rounding(wide, dtype), factor)
+
+
 def _substitute(
     model: ir.Model, node: ir.Node, formula: Formula, dtype: ir.DataType, dither: ir.Value | None
 ) -> ir.Value:
     """The node stays for as long as its other results are read."""
     wide = Builder(model, before=node, prefix=f"{node.name}/kernel")
-    factor = wide.constant(1.0) if dither is None else wide.wrap(dither)
-    result = formula(Kernel(node, dtype, wide, _Rounding(wide, dtype), factor)).value
+    result = formula(kernel_of(node, dtype, wide, dither)).value
     result.type, result.shape = node.outputs[0].type, node.outputs[0].shape
     take_over(model, node.outputs[0], result)
     return result
@@ -169,14 +176,25 @@ def _round_result(
     rounded = value_like(value, "")
     hand_over_name(model, value, rounded, "/exact")
     value.replace_all_uses_with(rounded, replace_graph_outputs=True)
-    steps = [("Cast", dtype), ("Cast", FLOAT)]
-    steps = steps if dither is None else [("Mul", FLOAT), *steps, ("Div", FLOAT)]
-    for index, (op, kind) in enumerate(steps, 1):
+
+    def add(
+        op: str, kind: ir.DataType, *inputs: ir.Value, into: ir.Value | None = None
+    ) -> ir.Value:
         name = fresh_name(model, f"{rounded.name}/round")
-        result = rounded if index == len(steps) else ir.val(name, kind, value.shape)
-        if op == "Cast":
-            node = ir.node(op, [value], {"to": int(kind)}, outputs=[result], name=name)
-        else:
-            node = ir.node(op, [value, dither], outputs=[result], name=name)
-        last.append(node)
-        last, value = node, result
+        result = into or ir.val(name, kind, value.shape)
+        attributes = {"to": int(kind)} if op == "Cast" else {}
+        added.append(ir.node(op, inputs, attributes, outputs=[result], name=name))
+        return result
+
+    def rounding(x: ir.Value, into: ir.Value | None = None) -> ir.Value:
+        return add("Cast", FLOAT, add("Cast", dtype, x), into=into)
+
+    added: list[ir.Node] = []
+    if dither is None:
+        rounding(value, into=rounded)
+    else:
+        moved = add("Div", FLOAT, rounding(add("Mul", FLOAT, value, dither)), dither)
+        # No input gives a mask's ones an error, and a moved grid would give all of them the same.
+        is_exact = add("Equal", ir.DataType.BOOL, rounding(value), value)
+        add("Where", FLOAT, is_exact, value, moved, into=rounded)
+    last.append(added)

@@ -68,6 +68,19 @@ def point_at(page, section, across, down):
     return page.locator(f"#{section} .tip").inner_text()
 
 
+def test_each_nodes_share_of_the_error(show, report_of):
+    model = parse("""g (float[n, 2] x) => (float[n, 2] y) <float[2, 2] w = {1, 0, -1, 0}> {
+        [cancels] a = MatMul(x, w)
+        [harmless] y = MatMul(a, w)
+    }""")
+    feeds = {"x": np.float32([[1.0001, 1.0002], [3.0007, 3.0003]])}
+    page = show(report_of(ampc.convert(model, data=feeds)))
+    shares = {row[1]: row[6] for row in rows(page, "nodes")}
+    assert shares["cancels"] == "100%"
+    assert pixels(page, "shares", "fp32")
+    assert show(report_of(two_islands())).locator("#shares").count() == 0
+
+
 def test_islands_ranges_and_errors(show, report_of):
     page = show(report_of(two_islands()))
     islands = rows(page, "islands")

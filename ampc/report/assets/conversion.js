@@ -9,6 +9,9 @@ const colorOf = (precision) =>
   precision.endsWith("16") ? "low" : precision === "float32" ? "fp32" : "muted";
 const distinct = (key) => [...new Set(columns[key])].filter(Boolean).sort();
 const reason = (cause, detail) => element("div", {}, element("b", {}, cause), detail);
+const hasShares = columns.share.some((share) => share !== null);
+const percent = (share) => (share === null ? "" : `${figure(100 * share, 2)}%`);
+const shareColumn = { title: "share", key: "share", kind: "number", cell: (n) => percent(n.share) };
 
 /** The node table with its filters. */
 class NodeTable {
@@ -35,6 +38,7 @@ class NodeTable {
         { title: "precision", key: "precision", cell: precision },
         { title: "peak", key: "peak", kind: "number", cell: (node) => figure(node.peak) },
         { title: "error", key: "error", kind: "number", cell: (node) => figure(node.error, 2) },
+        ...(hasShares ? [shareColumn] : []),
         { title: "island", key: "island", kind: "number", rises: true },
         { title: "why", key: "cause", kind: "why", cell: (n) => reason(n.cause, n.detail) },
       ],
@@ -87,12 +91,13 @@ function plot(id, key, options) {
   );
   layers.push(layer("not finite", "bad", (node) => !isFinite(node)));
   const describe = (_, index) => {
-    const { name, op, precision, peak, error, cause, detail } = nodes[index];
+    const { name, op, precision, peak, error, share, cause, detail } = nodes[index];
     return [
       name,
       `${op} in ${precision}`,
       peak !== null && `peak ${figure(peak)}`,
       error !== null && `error ${figure(error, 2)}`,
+      share !== null && `share ${percent(share)}`,
       cause && `${cause}: ${detail}`,
     ];
   };
@@ -114,6 +119,7 @@ if (headroom > 1) {
 plot("ranges", "peak", { limits: rangeLimits, within: [smallestNormal / 1e2, largest * 1e2] });
 const errorLimit = { y: tolerance, color: "bad", label: `tolerance, ${figure(tolerance)}` };
 plot("errors", "error", { limits: tolerance ? [errorLimit] : [], within: [1e-7, 1e3] });
+plot("shares", "share", { limits: [], within: [1e-6, 1] });
 
 if (data.islands.length) {
   const islands = data.islands.map((island, index) => {

@@ -152,6 +152,13 @@ class Generate:
 class MeetTolerance(Tolerances):
     """The search aims at what ``measure`` then judges."""
 
+    max_trials: Annotated[int, Ge(0)] | None = option(
+        None,
+        "Try at most this many plans in search of one within the tolerance.",
+        must="a whole number of at least 0",
+        panel=PANEL,
+    )
+
 
 @dataclass(frozen=True)
 class CheckGradients:
