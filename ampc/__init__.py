@@ -24,10 +24,12 @@ if TYPE_CHECKING:
     from ampc.graph.query import find_true_post_op, find_true_prev_op
     from ampc.precision.op_lists import OpLists
     from ampc.support.errors import AmpcError, AmpcWarning
+    from ampc.support.options.lora import LoRA
 
 _HOMES = {
     "AmpcError": "support.errors",
     "AmpcWarning": "support.errors",
+    "LoRA": "support.options.lora",
     "OpLists": "precision.op_lists",
     "Trainer": "api.trainer",
     "check": "api.check",
@@ -44,7 +46,7 @@ _HOMES = {
 }
 
 __all__ = [
-    "AmpcError", "AmpcWarning", "OpLists", "Trainer", "check", "convert", "decorate",
+    "AmpcError", "AmpcWarning", "LoRA", "OpLists", "Trainer", "check", "convert", "decorate",
     "find_true_post_op", "find_true_prev_op", "gradient_rule", "graphsurgeon_pass", "ir_pass",
     "optim", "rewrite_rule", "run_passes", "safety_rule",
 ]  # fmt: skip

@@ -10,14 +10,18 @@ from ampc.graph.io.save import save_model
 from ampc.support.files import PathLike
 from ampc.support.settings import Settings
 from ampc.trainer import trainer
+from ampc.trainer.export import settle_types
+from ampc.training.adapters.peft_files import require_adapters, write_adapter
 
 _FP32 = ("float32", "fp32", "f32", "float")
 
 
 def export_dtype(dtype: object) -> str | None:
-    """The 16-bit type to convert to, or None for fp32."""
-    if dtype is None or str(getattr(dtype, "__name__", dtype)).lower() in _FP32:
+    """In its one spelling. None stands for the types that the model came in."""
+    if dtype is None:
         return None
+    if str(getattr(dtype, "__name__", dtype)).lower() in _FP32:
+        return _FP32[0]
     return Settings(dtype=dtype).dtype  # type: ignore[arg-type]
 
 
@@ -32,8 +36,9 @@ class Trainer(trainer.Trainer):
         data: Mapping[str, Any] | None = None,
         source: ModelSource | None = None,
     ) -> None:
-        """Write the original model with its trained weights, in fp32 or converted to ``dtype``.
+        """Write the original model with its trained weights, in its own types or in ``dtype``.
 
+        Adapters are merged into their weights, except quantized ones.
         ``data`` is a batch on which the conversion is measured, in place of synthetic inputs.
         ``source`` is the model that the step was compiled from. It is needed only to restore
         frozen weights that a saved step holds in 16 bits, and only if it has moved.
@@ -42,13 +47,24 @@ class Trainer(trainer.Trainer):
         if not self._ranks.leads:
             return
         model = self._trained_model(source)
-        if low is None:
+        if settle_types(model, low) or low in (None, _FP32[0]):
             save_model(model, path)
         else:
             from ampc.api.convert import convert  # the passes, which training never loads
 
+            assert low is not None
             inputs = {value.name for value in model.graph.inputs}  # which may lack the labels
             feeds = data and {name: item for name, item in data.items() if name in inputs}
             convert(
                 model, dtype=low, data=feeds or None, target=self.target, device=self.device
             ).save(path)
+
+    def save_adapter(self, folder: PathLike, *, root: str | None = None) -> None:
+        """Write the LoRA adapters, and whatever else is trained, as a folder that peft loads.
+
+        ``root`` is the path of the module that peft will be given. By default that is the
+        transformers model, even if another module was wrapped around it for the export.
+        """
+        require_adapters(self._manifest)
+        if self._ranks.leads:
+            write_adapter(folder, self._manifest, self.parameters(), root)

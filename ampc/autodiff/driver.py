@@ -11,12 +11,13 @@ from typing import Any
 import onnx_ir as ir
 
 from ampc.autodiff.cross_entropy import cross_entropies
-from ampc.autodiff.expand import expand, infer_missing
+from ampc.autodiff.expand import dequantize_products, expand, infer_missing, refusal
 from ampc.autodiff.ranks import reveal_ranks
 from ampc.autodiff.shapes import assume_shape, reshape_like, unbroadcast
 from ampc.autodiff.table import NO_GRADIENT, RULES, Forward, Joint, as_list
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
+from ampc.graph.quantization import QUANTIZERS, integer_readers, quantizer_of
 from ampc.graph.query import (
     ancestors,
     captured,
@@ -63,6 +64,7 @@ def differentiate(
     out. Forward nodes may be replaced by others, whose results keep their names. The caller makes
     the gradients outputs, and prunes.
     """
+    dequantize_products(model)
     known = values_by_name(model.graph)
     for name in (loss, *parameters):
         if name not in known:
@@ -105,7 +107,23 @@ def dependents(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
 
 def _is_active(node: ir.Node, active: set[ir.Value]) -> bool:
     is_open = op_name(node) not in NO_GRADIENT and marks.STOPS_GRADIENT not in node.meta.data
-    return is_open and not active.isdisjoint(reads(node))
+    return is_open and not active.isdisjoint(_differentiated(node))
+
+
+def _differentiated(node: ir.Node) -> list[ir.Value | None]:
+    """What the node's rule gives gradients for: its operands, or what was quantized for it."""
+    if (quantizer := quantizer_of(node)) is not None:
+        return [quantizer.inputs[0]]
+    return [*node.inputs, *captured(node)]
+
+
+def _require_straight_through(graph: ir.Graph, needed: set[ir.Node], active: set[ir.Value]) -> None:
+    """A gradient that ended at a quantizer, and went on along a residual, would be wrong unseen."""
+    for node in graph:
+        is_passed = op_name(node) in QUANTIZERS and node in needed and node.inputs[0] in active
+        if is_passed and (reader := next((n for n in integer_readers(node) if n in needed), None)):
+            cause = f"the {describe(reader)} computes with its integers, and has no gradient"
+            raise NoGradient(node, cause)
 
 
 def backpropagate(
@@ -156,6 +174,7 @@ def _expand_all(b: Builder, roots: list[ir.Value], sources: Sequence[ir.Value], 
             except AmpcError as error:
                 raise NoGradient(node, str(error)) from None
         if not (replaced or has_new_ranks):
+            _require_straight_through(b.graph, needed, active)
             return
         roots[:] = [replaced.get(root, root) for root in roots]
 
@@ -184,7 +203,7 @@ def _apply_rule(op: Forward, gradients: dict[ir.Value, Tensor]) -> None:
     node, b = op.node, op.b
     rule = RULES.get(op_name(node))
     if rule is None:
-        raise AmpcError("the op has no gradient rule")
+        raise AmpcError(refusal(b.model, node))
     incoming = [
         assume_shape(b.wrap(gradients[value]), value) if value in gradients else None
         for value in node.outputs
@@ -197,7 +216,7 @@ def _apply_rule(op: Forward, gradients: dict[ir.Value, Tensor]) -> None:
         except TypeError:
             name = node.outputs[len(incoming) - 1].name
             raise AmpcError(f"its rule does not cover the result {name!r}") from None
-    operands = [*node.inputs, *captured(node)]
+    operands = _differentiated(node)
     outgoing = as_list(rule.body(op, *incoming))
     if len(outgoing) > len(operands):
         raise AmpcError(f"its rule gave {len(outgoing)} gradients for {len(operands)} operands")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import onnx
@@ -13,9 +13,10 @@ from ampc.autodiff.table import EXPANSIONS, RULES
 from ampc.graph.builder import Tensor
 from ampc.graph.query import op_name, results
 from ampc.graph.schemas import onnx_schema
-from ampc.graph.shapes.inference import Inference
+from ampc.graph.shapes.inference import Inference, infer_model
+from ampc.rewrite.decompositions import quantized
 from ampc.rewrite.driver import Driver
-from ampc.rewrite.match import Match
+from ampc.rewrite.match import Match, Scope, matches, objection
 from ampc.rewrite.pattern import ANYTHING
 from ampc.rewrite.rule import GRADIENT, rewrite
 
@@ -27,6 +28,28 @@ def expand(model: ir.Model, node: ir.Node, warn: Callable[[str], None]) -> dict[
         return {}
     m = Driver(model, [EXPANSIONS.get(name, function_body)], warn=warn).apply(node)
     return {} if m is None else m.replaced
+
+
+def refusal(model: ir.Model, node: ir.Node) -> str:
+    """Why a node that has no rule was not expanded."""
+    found = EXPANSIONS.get(op_name(node))
+    reasons = map(objection, matches(Scope(model), found, node)) if found else ()
+    return next(filter(None, reasons), "the op has no gradient rule")
+
+
+def dequantize_products(model: ir.Model) -> int:
+    """Make each product of integers one of dequantized factors, which a gradient can pass."""
+    return Driver(model, quantized.IN_FLOATS).sweep()
+
+
+def write_out_fused(model: ir.Model, fused: Iterable[ir.Node], warn: Callable[[str], None]) -> None:
+    """Expand these ahead of the backward pass, so that their parts are planned like any others."""
+    replaced: dict[ir.Value, ir.Value] = {}
+    for node in fused:
+        infer_missing(model, node)
+        replaced |= expand(model, node, warn)
+    if replaced:
+        infer_model(model)
 
 
 def infer_missing(model: ir.Model, node: ir.Node) -> None:

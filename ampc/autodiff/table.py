@@ -95,7 +95,11 @@ class Joint:
 
 RULES: dict[str, Rule] = {}
 
-_SELECTED = ("mean", "mish", "fused-matmul", "runtime-gelu", "quick-gelu")
+_SELECTED = (
+    "mean", "mish", "fused-matmul", "runtime-gelu", "quick-gelu",
+    "packed-attention", "multi-head-attention", "grouped-attention", "runtime-rotary",
+    "embed-layer-norm",
+)  # fmt: skip
 
 EXPANSIONS: dict[str, Rewrite] = {
     op: REWRITES[name] for name in _SELECTED for op in REWRITES[name].roots

@@ -10,6 +10,7 @@ import typer
 from ampc.cli import common
 from ampc.cli.flags import with_flags
 from ampc.support.options.commands import DECORATE, MINIMIZE, OP_LISTS
+from ampc.support.options.training import ADAPTING
 
 
 def _panel(panel: str) -> Any:
@@ -21,7 +22,7 @@ def _panel(panel: str) -> Any:
     return option
 
 
-_optimizer, _precision = _panel("Optimizer"), _panel("Precision")
+_optimizer, _precision, _lora = _panel("Optimizer"), _panel("Precision"), _panel(ADAPTING)
 Number = float | None
 Words = list[str] | None
 
@@ -55,6 +56,9 @@ def command(
     ] = None,
     multi_tensor: Annotated[bool | None, _optimizer("Pack parameters in buckets (on).")] = None,
     bucket_size: Annotated[int | None, _optimizer("Elements in a bucket (2**24).", "N")] = None,
+    lora_rank: Annotated[int | None, _lora("The adapters' rank (8).", "N")] = None,
+    lora_alpha: Annotated[Number, _lora("They are scaled by alpha / rank (16).", "X")] = None,
+    lora_dropout: Annotated[Number, _lora("Dropout on their inputs (0).", "X")] = None,
     dtype: Annotated[str | None, _precision("float16 or bfloat16 (float16).", "TYPE")] = None,
     level: Annotated[str | None, _precision("O0, OD, O1 or O2 (O1).", "NAME")] = None,
     target: Annotated[str | None, _precision("cuda, webgpu or onnx (cuda).", "NAME")] = None,

@@ -74,6 +74,7 @@ def _summary(step: Step, output: Path) -> dict[str, Any]:
         "parameters": {name: list(p.shape) for name, p in manifest.parameters.items()},
         "modules": _modules(step),
         "paths": manifest.paths,
+        "adapted": list(manifest.lora.modules) if manifest.lora else [],
         "frozen": list(step.not_trained),
         "constants": step.constants,
         "statistics": list(manifest.statistics),
@@ -125,6 +126,8 @@ def _lines(step: Step) -> Iterator[str]:
     manifest, objective = step.manifest, step.manifest.objective
     total = sum(parameter.size for parameter in manifest.parameters.values())
     yield f"trained   {total:,} elements in {len(manifest.parameters)} tensors"
+    if lora := manifest.lora:
+        yield f"adapters  {len(lora.modules)}, of rank {lora.rank} and alpha {lora.alpha:g}"
     if step.not_trained:
         yield f"frozen    {listing(_path(step, name) for name in step.not_trained)}"
     yield from _constants(step)

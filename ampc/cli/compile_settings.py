@@ -13,6 +13,7 @@ from ampc.precision.op_lists import OpLists
 from ampc.support.config import as_names, as_table, check_format, check_keys, read_toml
 from ampc.support.errors import AmpcError
 from ampc.support.options.commands import DECORATE, MINIMIZE, OP_LISTS
+from ampc.support.options.lora import lora_table
 from ampc.training.optim.optimizer_table import from_table
 
 FORMAT = 1
@@ -23,6 +24,7 @@ _OPTIMIZER_FLAGS = (
     "l1_decay", "rescale_grad", "clip_global_norm", "clip_norm", "clip_value", "multi_tensor",
     "bucket_size",
 )  # fmt: skip
+_LORA_KEYS = {"lora": "targets", **{f"lora_{key}": key for key in ("rank", "alpha", "dropout")}}
 _KEYS = {
     "optimizer": "kind",
     "lr": "learning_rate",
@@ -37,6 +39,8 @@ def read_settings(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, A
     table = {} if flags["config"] is None else _read_config(flags["config"])
     own = {flag: value for flag, value in flags.items() if value not in (None, [])}
     settings = table | own | given(flags, MINIMIZE)
+    if lora := {key: own[flag] for flag, key in _LORA_KEYS.items() if flag in own}:
+        settings["lora"] = lora_table(table.get("lora", {}), "lora") | lora
 
     optimizer = table.get("optimizer", {})
     optimizer = {"kind": optimizer} if isinstance(optimizer, str) else optimizer

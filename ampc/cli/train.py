@@ -18,6 +18,7 @@ def _panel(panel: str) -> Any:
 
 
 _batches, _rate, _outputs = _panel("Batches"), _panel("Learning rate"), _panel("Outputs")
+_held_out = _panel("Evaluation")
 
 
 def command(
@@ -40,12 +41,26 @@ def command(
         bool | None, typer.Option(help="Shuffle each epoch (on).", rich_help_panel="Batches")
     ] = None,
     seed: Annotated[int | None, _batches("For shuffling and dropout (0).")] = None,
-    eval_every: Annotated[int | None, _batches("Steps between evaluations (an epoch).")] = None,
+    eval_every: Annotated[int | None, _held_out("Steps between evaluations (an epoch).")] = None,
     use_fp16_test: Annotated[
         bool | None,
         typer.Option(
-            help="Evaluate in the step's precision, not fp32 (on).", rich_help_panel="Batches"
+            help="Evaluate in the step's precision, not fp32 (on).", rich_help_panel="Evaluation"
         ),
+    ] = None,
+    metric: Annotated[
+        str | None, _held_out("A function of the model's outputs and the data.", "FILE.py:NAME")
+    ] = None,
+    keep_best: Annotated[
+        bool | None,
+        typer.Option(
+            help="Export the best evaluation's weights (off).", rich_help_panel="Evaluation"
+        ),
+    ] = None,
+    patience: Annotated[int | None, _held_out("Stop after N evaluations with no new best.")] = None,
+    monitor: Annotated[
+        str | None,
+        _held_out("What decides: loss, accuracy, a metric or min:METRIC (loss).", "NAME"),
     ] = None,
     lr: Annotated[float | None, _rate("Replaces the step's learning rate.", "RATE")] = None,
     schedule: Annotated[str | None, _rate("constant, linear, cosine or step.", "NAME")] = None,
@@ -60,7 +75,10 @@ def command(
     checkpoint_every: Annotated[int | None, _outputs("Steps between checkpoints (500).")] = None,
     export: Annotated[Path | None, _outputs("Write the trained model.", "MODEL")] = None,
     export_dtype: Annotated[
-        str | None, _outputs("Convert it to float16 or bfloat16.", "TYPE")
+        str | None, _outputs("Convert it to float16, bfloat16 or float32.", "TYPE")
+    ] = None,
+    save_adapter: Annotated[
+        Path | None, _outputs("Write the LoRA adapters, as peft reads them.", "DIR")
     ] = None,
     source: Annotated[
         Path | None, _outputs("The model that was compiled, for exact frozen weights.", "MODEL")
@@ -82,7 +100,17 @@ def command(
     from ampc.trainer.run_settings import RunSettings
 
     files = train_job.Files(
-        step, data, eval_data or [], config, source, checkpoint, export, log, report
+        step,
+        data,
+        eval_data or [],
+        config,
+        source,
+        checkpoint,
+        export,
+        log,
+        report,
+        save_adapter,
+        metric,
     )
     ranks = Ranks.of_launcher()
     try:
@@ -98,6 +126,9 @@ def command(
                     seed=seed,
                     eval_every=eval_every,
                     use_fp16_test=use_fp16_test,
+                    keep_best=keep_best,
+                    patience=patience,
+                    monitor=monitor,
                     checkpoint_every=checkpoint_every,
                     lr=lr,
                     schedule=schedule,

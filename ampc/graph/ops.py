@@ -74,9 +74,11 @@ RANDOM = named(
 """Always draw numbers. Dropout does so in training only: see ``is_random``."""
 
 NO_GRADIENT = named(
-    "Bernoulli Ceil EyeLike Floor Hardmax RandomNormalLike RandomUniformLike Round Sign"
+    """Bernoulli Ceil DynamicQuantizeLinear EyeLike Floor Hardmax RandomNormalLike
+    RandomUniformLike Round Sign"""
 )
-"""Have float results that do not change with a small change of their operands."""
+"""Have float results that do not change with a small change of their operands, or are
+taken not to, as a quantization scale is."""
 
 SHAPE_READERS = frozenset({"Shape", "Size"})
 

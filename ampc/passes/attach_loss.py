@@ -6,6 +6,7 @@ from ampc.passes.registry import register
 from ampc.support.options.training import AttachLoss
 from ampc.targets import find_target
 from ampc.training.attaching import attach_loss
+from ampc.training.base_model import prepare_base
 from ampc.training.importing import move_to_opset
 
 
@@ -20,6 +21,8 @@ def run(context: Context, options: AttachLoss) -> bool:
     """Write out the loss and the norms, and make the parameters and all other state inputs."""
     draft = context.get(facts.PARAMETERS)
     move_to_opset(context.model, find_target(context.settings.target).opsets.complete)
-    attach_loss(context.model, context.get(facts.IMPORTED), draft, options, context.warn)
+    imported = context.get(facts.IMPORTED)
+    prepare_base(context.model, imported, draft, options.keep_cache, context.warn, context.note)
+    attach_loss(context.model, imported, draft, options, context.warn)
     context.put(facts.LOSS, draft)
     return True

@@ -36,7 +36,7 @@ _GRAY_OPS = ops.named(
     SpaceToDepth Split SplitToSequence Sqrt Squeeze StringConcat StringNormalizer StringSplit Sub
     Sum SwiGLU Swish Tanh TensorScatter ThresholdedRelu Tile TopK Transpose Trilu Unique Unpack
     Unsqueeze Upsample Where Xor""",
-    "BiasAdd BiasGelu BiasSplitGelu FastGelu Gelu QuickGelu RotaryEmbedding",
+    "BiasAdd BiasGelu BiasSplitGelu FastGelu GatherBlockQuantized Gelu QuickGelu RotaryEmbedding",
 )
 
 # These are on the fp32 list for their range alone, and bf16 has fp32's range.

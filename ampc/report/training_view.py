@@ -37,6 +37,11 @@ def training_page(records: Records, title: str) -> str:
         ]
     if any(span["rate"] is not None for span in spans):
         parts.append(section("rate", "Learning rate", "The base rate of each step."))
+    if any(span["norm"] is not None for span in spans):
+        about_norm = "The L2 norm of all unscaled gradients, before clipping."
+        parts.append(
+            section("norm", "Gradient norm", about_norm + " The largest is shown." * (width > 1))
+        )
     subtitle = f"Steps {steps[0]['step']:,} to {steps[-1]['step']:,}" if steps else ""
     return page(title, subtitle, _tiles(steps, evaluations), parts, "training.js", data)
 
@@ -49,6 +54,7 @@ def _span(steps: Records) -> dict[str, Any]:
     """No spike, skipped step or non-finite loss is lost in merging."""
     finite = [record["loss"] for record in steps if math.isfinite(record["loss"])]
     scales = [record["loss_scale"] for record in steps if record.get("loss_scale") is not None]
+    norms = [record["grad_norm"] for record in steps if record.get("grad_norm") is not None]
     return {
         "first": steps[0]["step"],
         "step": steps[-1]["step"],
@@ -58,6 +64,7 @@ def _span(steps: Records) -> dict[str, Any]:
         "notFinite": len(steps) - len(finite),
         "scale": number(min(scales, default=None), 9),
         "skipped": sum(bool(record.get("skipped")) for record in steps),
+        "norm": number(max(filter(math.isfinite, norms), default=None)),
         "rate": number(steps[-1].get("learning_rate")),
     }
 
@@ -75,3 +82,7 @@ def _tiles(steps: Records, evaluations: Records) -> Iterator[str]:
     if evaluations:
         latest = evaluations[-1]
         yield tile("Evaluation loss", f"{latest['eval_loss']:.4g}", f"at step {latest['step']:,}")
+        for key, figure in latest.items():
+            if key.startswith("eval_") and key != "eval_loss" and figure is not None:
+                name = key.removeprefix("eval_").removeprefix("metric_")
+                yield tile(f"Evaluation {name}", f"{figure:.4g}", f"at step {latest['step']:,}")

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ampc.runtime.compare import OutputError, shape_problem
-from ampc.support.errors import AmpcError, did_you_mean, one_line
-from ampc.support.scripts import run_script, split_reference
+from ampc.support.errors import AmpcError, one_line
+from ampc.support.scripts import load_function, split_reference
 
 Arrays = Mapping[str, Any]
 
@@ -30,11 +30,7 @@ class Metric:
         if callable(given):
             name = getattr(given, "__name__", "")
             return cls(name if name.isidentifier() else "metric", given, given)
-        file, name = split_reference(os.fspath(given))
-        functions = {key: f for key, f in run_script(file, "metric").items() if callable(f)}
-        if name not in functions:
-            raise AmpcError(f"{file} has no function {name!r}{did_you_mean(name, functions)}")
-        return cls(name, given, functions[name])
+        return cls(split_reference(os.fspath(given))[1], given, load_function(given, "metric"))
 
     def judge(self, expected: Arrays, actual: Arrays, feeds: Arrays, limit: float) -> OutputError:
         error, problem = self._call(expected, actual, feeds)

@@ -17,7 +17,7 @@ from ampc.graph.edit import copy_model
 from ampc.graph.io.protos import to_ir
 from ampc.graph.io.save import to_proto
 from ampc.graph.query import nodes, op_name
-from ampc.graph.tensors import SMALL, detached
+from ampc.graph.tensors import FLOAT, LOW, SMALL, detached, retyped
 from ampc.step.manifest import Frozen
 from ampc.step.state_file import raw_bytes
 from ampc.support.errors import AmpcError, one_line
@@ -33,6 +33,12 @@ def digest(tensor: Any) -> str:
     hashed = hashlib.sha256(f"{tensor.dtype.name}{tensor.shape.numpy()}".encode())
     hashed.update(raw_bytes(tensor))
     return hashed.hexdigest()[:32]
+
+
+def forms_by_digest(tensor: Any) -> dict[str, Any]:
+    """``tensor``, and its fp32 form if it is in 16 bits: a model that comes so is widened."""
+    forms = [tensor, retyped(tensor, FLOAT)] if tensor.dtype in LOW else [tensor]
+    return {digest(form): form for form in forms}
 
 
 def large_weights(model: ir.Model, besides: Collection[str]) -> dict[str, Any]:

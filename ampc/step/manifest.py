@@ -119,6 +119,31 @@ class Frozen:
 
 
 @dataclass(frozen=True)
+class Adapter:
+    down: str
+    """The parameter ``A``, shaped ``[rank, inputs]``."""
+    up: str
+    """The parameter ``B``, shaped ``[outputs, rank]``."""
+    results: tuple[str, ...]
+    """In the forward model, each sum of the layer's own result and the adapter's."""
+
+
+@dataclass(frozen=True)
+class Adapters:
+    rank: int
+    alpha: float
+    dropout: float
+    modules: dict[str, Adapter]
+    """By the path of the layer that each adapts."""
+    root: str = ""
+    """The path of the transformers model, if the export wrapped another module around it."""
+    heads: tuple[str, ...] = ()
+    """The paths of the new heads."""
+    transposed: tuple[str, ...] = ()
+    """The other trained parameters that are the transposes of their modules' own."""
+
+
+@dataclass(frozen=True)
 class Manifest:
     state: dict[str, str]
     """Each state input, and the output that holds its next value."""
@@ -169,6 +194,9 @@ class Manifest:
     """Values that differ when not training, such as a masked one, and what stands for each."""
     grad_norm: str | None = None
     """An output: the L2 norm of all unscaled gradients, before clipping and decay."""
+    lora: Adapters | None = None
+    empty_cache: dict[str, str] = field(default_factory=dict)
+    """A decoder's cache, which the step does without: each such input, and its output."""
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}

@@ -156,7 +156,7 @@ class Step:
         """The model as it was given, with the parameters and statistics of ``state`` stored.
 
         ``state`` is by input name, and defaults to the starting state. The frozen weights that
-        ``inexact_weights`` lists have their 16-bit values.
+        ``inexact_weights`` lists have their 16-bit values. A model that came in 16 bits is widened.
         """
         if forward.METADATA_KEY not in self.model.metadata_props:
             raise AmpcError("the step holds no forward model to export")
@@ -186,7 +186,7 @@ class Step:
             if name not in self.originals
             and (
                 frozen.tensor is None
-                or forward.digest(stored[frozen.tensor].const_value) != frozen.digest
+                or frozen.digest not in forward.forms_by_digest(stored[frozen.tensor].const_value)
             )
         ]
 
@@ -197,7 +197,7 @@ class Step:
         # By content: weights that the exporter merged are one tensor there.
         stored = (v.const_value for v in values(model.graph) if v.const_value is not None)
         large = (t for t in stored if t.size > SMALL and t.dtype != ir.DataType.STRING)
-        found = {forward.digest(tensor): tensor for tensor in large}
+        found = {key: form for t in large for key, form in forward.forms_by_digest(t).items()}
         for name, frozen in self.manifest.frozen.items():
             if frozen.digest in found:
                 self.originals[name] = found[frozen.digest]

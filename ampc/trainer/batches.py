@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ampc.data.feeds import Feeds, conform
 from ampc.step.manifest import Manifest
-from ampc.support.errors import AmpcError
+from ampc.support.errors import AmpcError, listing
 
 Batches = Mapping[str, Any] | Iterable[Mapping[str, Any]]
 """One batch, or several."""
@@ -26,6 +26,11 @@ def each_batch(feeds: Batches) -> Iterable[Mapping[str, Any]]:
 
 def prepared(feeds: Any, inputs: Sequence[ir.Value], manifest: Manifest) -> Feeds:
     batch = conform(feeds, inputs, where="the batch")
+    if cached := [name for name in manifest.empty_cache if np.size(feeds.get(name, ()))]:
+        raise AmpcError(
+            f"the batch has a cache, {listing(cached, 2)}, and the step starts from an empty one; "
+            "compile it with keep_cache to train on that"
+        )
     for name, item in batch.items():
         if not isinstance(item, np.ndarray) or item.dtype.hasobject:
             raise AmpcError(f"the input {name!r} is not a numeric tensor, which training needs")

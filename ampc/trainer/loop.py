@@ -19,8 +19,10 @@ from ampc.step.step import Step
 from ampc.support.errors import AmpcError
 from ampc.support.files import signals_deferred
 from ampc.trainer.batches import Batches
+from ampc.trainer.best import Best, figure_of
 from ampc.trainer.labels import check_labels
 from ampc.trainer.overflow import reason_to_stop
+from ampc.trainer.prediction import Metric
 from ampc.trainer.ranks import Ranks
 from ampc.trainer.run_log import RunLog
 from ampc.trainer.run_settings import RunSettings
@@ -58,7 +60,10 @@ def sole_use_of(folder: Path) -> Iterator[None]:
 
 
 class Loop:
-    """One run. Making it resumes from ``checkpoint``, if that exists. All ranks go in step."""
+    """One run. Making it resumes from ``checkpoint``, if that exists. All ranks go in step.
+
+    With ``keep_best``, the state of the best evaluation is saved as ``best_file``.
+    """
 
     def __init__(
         self,
@@ -71,6 +76,8 @@ class Loop:
         checkpoint: Path | None,
         ranks: Ranks,
         note: Note,
+        best_file: Path | None = None,
+        metric: Metric | None = None,
     ) -> None:
         self.trainer, self.data, self.held_out = trainer, data, held_out
         self.checkpoint, self.ranks = checkpoint, ranks
@@ -80,6 +87,8 @@ class Loop:
         self.failure: str | None = None
         """Why the run could not go on."""
         self.signal: int | None = None
+        self.best_file, self.metric = best_file, metric
+        self.best: Best | None = None
         if checkpoint is not None and ranks.from_leader(checkpoint.exists()):
             settings = self._resume(checkpoint, settings, note)
         self.resumed_at = trainer.steps
@@ -96,6 +105,36 @@ class Loop:
                 note(warning)
             for dataset in filter(None, (data, held_out)):
                 _check(dataset, step, note)
+        self.is_watched = held_out is not None and bool(settings.keep_best or settings.patience)
+        if held_out is not None and self.is_watched:
+            self._watch(Best(settings.monitor or "loss", held_out.digest()), note)
+        if (metric or settings.monitor) and trainer.steps < self.last_step:
+            self._rehearse()
+
+    def _watch(self, fresh: Best, note: Note) -> None:
+        old, file = self.best, self.best_file
+        if old is not None and (old.monitor, old.data) != (fresh.monitor, fresh.data):
+            note("the held-out data or the monitor has changed, so the best so far is forgotten")
+            old = None
+        if old and self.settings.keep_best and not self.ranks.from_leader(self._holds(file, old)):
+            note(f"the weights of step {old.step}, the best so far, were not kept")
+            old = None
+        self.best = old or fresh
+
+    @staticmethod
+    def _holds(file: Path | None, best: Best) -> bool:
+        return best.step is None or (best.is_kept and file is not None and file.exists())
+
+    def _rehearse(self) -> None:
+        """Find out now, not after an epoch, that a metric fails or the monitor names nothing."""
+        result = self._evaluate(whole=self.metric is not None)
+        if result is not None and self.settings.monitor:
+            figure_of(result, self.settings.monitor)
+
+    @property
+    def has_given_up(self) -> bool:
+        patience = self.settings.patience
+        return self.best is not None and patience is not None and self.best.misses >= patience
 
     def _resume(self, checkpoint: Path, settings: RunSettings, note: Note) -> RunSettings:
         place = self.trainer.load(checkpoint).get(_NOTES_KEY)
@@ -104,6 +143,7 @@ class Loop:
         if place is None:  # saved by a loop of the user's own
             return settings
         self.epoch = place["epoch"]
+        self.best = Best(**place["best"]) if place.get("best") else None
         if place["rows"] != self.data.rows or place["row"] >= self.data.usable_rows:
             note(f"the data has {self.data.rows} rows and had {place['rows']}; its epoch restarts")
         elif place.get("data", self._digest) != self._digest:
@@ -147,7 +187,7 @@ class Loop:
     def run(self, log: RunLog, on_step: Callable[[], None]) -> None:
         trainer, order, stuck_steps = self.trainer, None, 0
         with signals_deferred() as caught:
-            while trainer.steps < self.last_step and not (self.signal or self.failure):
+            while not self._is_over and not (self.signal or self.failure):
                 if order is None or self.row == 0:
                     seed = trainer.seed if self.settings.shuffle else None
                     order = self.data.order(self.epoch, seed)
@@ -159,18 +199,41 @@ class Loop:
                 if reason := reason_to_stop(outcome.loss, scale, stuck_steps):
                     self.failure = self._explain(reason, rows)
                     break
+                is_best = False
                 if self._evaluation_is_due() and (result := self._evaluate()):
-                    log.add(
-                        step=trainer.steps, eval_loss=result.loss, eval_accuracy=result.accuracy
-                    )
+                    is_best = self._judge(result)
+                    log.add(step=trainer.steps, **_logged(result))
                 on_step()
                 self.signal = next(filter(None, self.ranks.gather(max(caught, default=0))), None)
-                is_last = self.signal or trainer.steps == self.last_step
-                if is_last or trainer.steps % self.settings.checkpoint_every == 0:
+                is_last = self.signal or self._is_over
+                if is_last or is_best or trainer.steps % self.settings.checkpoint_every == 0:
                     self._save()
             caught.clear()  # the run has stopped, which is all that they ask
-        if self.outcome is None:
-            self._evaluate()
+        if self.outcome is None and (result := self._evaluate()) and self._judge(result):
+            self._save()
+
+    @property
+    def _is_over(self) -> bool:
+        return self.trainer.steps >= self.last_step or self.has_given_up
+
+    def _judge(self, result: Evaluation) -> bool:
+        """Returns whether these weights were kept as the best. The checkpoint must then say so."""
+        self.evaluation = result
+        if (
+            self.best is None
+            or not self.is_watched
+            or not self.best.take(result, self.trainer.steps)
+        ):
+            return False
+        self.best.is_kept = self.best_file is not None and not self.trainer.diagnose([])
+        if self.best_file is not None and self.best.is_kept:
+            self.trainer.save(self.best_file)
+        return self.best.is_kept
+
+    def restore_best(self) -> None:
+        """Give the Trainer the best weights, for export. The run's own checkpoint stays."""
+        if self.best_file is not None and self.best is not None and self.best.is_kept:
+            self.trainer.load(self.best_file)
 
     def _step(self, rows: Array, log: RunLog) -> Outcome:
         scale = self.trainer.loss_scale
@@ -182,6 +245,7 @@ class Loop:
             loss_scale=scale,
             skipped=outcome.found_inf,
             learning_rate=outcome.learning_rate,
+            grad_norm=outcome.grad_norm,
         )
         self.row += len(rows)
         if self.row >= self.data.usable_rows:
@@ -205,15 +269,15 @@ class Loop:
         steps, every = self.trainer.steps, self.settings.eval_every
         return steps == self.last_step or (steps % every == 0 if every else self.row == 0)
 
-    def _evaluate(self) -> Evaluation | None:
-        if (data := self.held_out) is not None:
-            size = -(-self.batch_size // self._piece_count)
-            pieces = data.pieces(data.order(0, None), -(-data.usable_rows // size))
-            own = pieces[self.ranks.rank :: self.ranks.size]
-            self.evaluation = self.trainer.evaluate(
-                map(data.take, own), use_fp16_test=self.settings.use_fp16_test
-            )
-        return self.evaluation
+    def _evaluate(self, whole: bool = True) -> Evaluation | None:
+        if (data := self.held_out) is None:
+            return None
+        size = -(-self.batch_size // self._piece_count)
+        pieces = data.pieces(data.order(0, None), -(-data.usable_rows // size))
+        own = (pieces if whole else pieces[:1])[self.ranks.rank :: self.ranks.size]
+        return self.trainer.evaluate(
+            map(data.take, own), use_fp16_test=self.settings.use_fp16_test, metric=self.metric
+        )
 
     def _explain(self, reason: str, rows: Array) -> str:
         findings = self.ranks.gather(self.trainer.diagnose(self._batches(rows)))
@@ -230,9 +294,17 @@ class Loop:
                 "row": self.row,
                 "rows": self.data.rows,
                 "data": self._digest,
+                **({"best": dataclasses.asdict(self.best)} if self.best else {}),
             }
             notes = {_NOTES_KEY: {**place, "settings": self.settings.remembered()}}
             self.trainer.save(self.checkpoint, notes)
+
+
+def _logged(result: Evaluation) -> dict[str, float | None]:
+    figures = {"eval_loss": result.loss, "eval_accuracy": result.accuracy}
+    if result.perplexity is not None:
+        figures["eval_perplexity"] = result.perplexity
+    return figures | {f"eval_metric_{name}": figure for name, figure in result.metrics.items()}
 
 
 def _check(data: Dataset, step: Step, note: Note) -> None:

@@ -16,6 +16,7 @@ from ampc.support.errors import AmpcError, require_count
 FORMAT = 1
 DEFAULT_BATCH_SIZE = 32
 
+_COUNTS = ("epochs", "batch_size", "micro_batches", "eval_every", "patience", "checkpoint_every")
 _SHAPE_KEYS = ("warmup_steps", "total_steps", "final_rate", "step_size", "gamma")
 _REMEMBERED = ("batch_size", "micro_batches", "shuffle", "lr", "schedule", *_SHAPE_KEYS)
 
@@ -32,6 +33,9 @@ class RunSettings:
     seed: int | None = None
     eval_every: int | None = None
     use_fp16_test: bool = True
+    keep_best: bool = False
+    patience: int | None = None
+    monitor: str | None = None
     checkpoint_every: int = 500
     lr: float | None = None
     schedule: str | None = None
@@ -42,13 +46,14 @@ class RunSettings:
     gamma: float | None = None
 
     def __post_init__(self) -> None:
-        counts = ("epochs", "batch_size", "micro_batches", "eval_every", "checkpoint_every")
-        for name in ("steps", "seed", *counts):
+        for name in ("steps", "seed", *_COUNTS):
             if getattr(self, name) is not None:
-                require_count(name.replace("_", "-"), getattr(self, name), int(name in counts))
-        for name in ("shuffle", "use_fp16_test"):
+                require_count(name.replace("_", "-"), getattr(self, name), int(name in _COUNTS))
+        for name in ("shuffle", "use_fp16_test", "keep_best"):
             if not isinstance(given := getattr(self, name), bool | None):
                 raise AmpcError(f"{name} must be true or false, not {given!r}")
+        if not isinstance(self.monitor, str | None):
+            raise AmpcError(f"monitor must name a figure, such as loss, not {self.monitor!r}")
 
     @classmethod
     def gather(cls, config: Path | None, **flags: Any) -> RunSettings:

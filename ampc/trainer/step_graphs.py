@@ -109,18 +109,23 @@ def _ungated(model: ir.Model, manifest: Manifest) -> ir.Model:
     return model
 
 
+def at_inference(step: Step) -> ir.Model:
+    """A copy of the step whose forward pass is not in training mode. The caller cuts it down."""
+    model = step.cut(map(name_of, step.model.graph.outputs))
+    for name, stand_in in step.manifest.at_inference.items():
+        _substitute(model, name, stand_in)
+    switch_to_inference(model)
+    return model
+
+
 def evaluation(step: Step) -> ir.Model:
     """The forward pass at inference, in the step's precision."""
-    manifest, objective = step.manifest, step.manifest.objective
-    model = step.cut(map(name_of, step.model.graph.outputs))
+    manifest, objective, model = step.manifest, step.manifest.objective, at_inference(step)
     wanted = [name for name in (manifest.loss, manifest.denominator) if name]
     if objective is not None and objective.has_classes:
         named = values_by_name(model.graph)
         scores, labels = named[objective.prediction], named[objective.labels]
         wanted.append(name_of(hit_counts(model, objective, scores, labels)))
-    for name, stand_in in manifest.at_inference.items():
-        _substitute(model, name, stand_in)
-    switch_to_inference(model)
     named = values_by_name(model.graph)
     keep_outputs(model.graph, (named[name] for name in wanted))
     return model

@@ -24,12 +24,12 @@ from ampc.runtime.emulate import holds_low
 from ampc.runtime.executor import Executor
 from ampc.step import checkpoint
 from ampc.step.checkpoint import Checkpoint, Progress, checkpoint_file
-from ampc.step.manifest import STOP_UPDATE
+from ampc.step.manifest import CAUSAL_LM, STOP_UPDATE
 from ampc.step.step import Step
 from ampc.support.errors import AmpcError, AmpcWarning, require_count, require_number
 from ampc.support.files import PathLike
 from ampc.support.settings import TARGETS, choose
-from ampc.trainer import step_graphs
+from ampc.trainer import prediction, step_graphs
 from ampc.trainer.averaging import Average, Part, mean_loss
 from ampc.trainer.batches import Batches, each_batch, prepared, row_count
 from ampc.trainer.export import trained_model
@@ -42,6 +42,7 @@ from ampc.trainer.step_graphs import VERDICT
 Buffers = dict[str, Buffer]
 
 _IN_FP32 = "the evaluation in fp32"
+_PREDICTION_IN_FP32 = "the prediction in fp32"
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,10 @@ class Evaluation:
     accuracy: float | None
     """Only for cross-entropy."""
     rows: int
+    perplexity: float | None = None
+    """Only for ``causal_lm`` without label smoothing."""
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    """What the user's own metric gave."""
 
 
 @dataclass(frozen=True)
@@ -228,12 +233,38 @@ class Trainer:
         fetched = executor.run_bound(inputs, {}, tensors)
         return {name: parameters[name].view(fetched[s.tensor], s) for name, s in spans.items()}
 
-    def evaluate(self, feeds: Batches, *, use_fp16_test: bool = True) -> Evaluation:
+    def predict(self, feeds: Mapping[str, Any], *, use_fp16_test: bool = True) -> dict[str, Array]:
+        """The model's outputs for a batch, which needs no labels, as ``evaluate`` computes them.
+
+        If the step has dropped an output that the loss does not read, all are computed in fp32.
+        """
+        names = self._output_names
+        is_own = use_fp16_test or self._manifest.level == "O0"
+        if is_own and prediction.computes(self._step, names):
+            executor = self._executor("the prediction", lambda s: prediction.prediction(s, names))
+        else:
+            executor = self._executor(
+                _PREDICTION_IN_FP32, lambda s: prediction.fp32_prediction(s, self._weights(), names)
+            )
+        own = {value.name: value for value in self._data_inputs}
+        fed = [own.get(v.name, v) for v in executor.inputs if v.name not in self._now.current]
+        batch = prepared(feeds, fed, self._manifest)
+        return executor.run_bound(self._now.current | batch, {}, names)
+
+    @functools.cached_property
+    def _output_names(self) -> list[str]:
+        return prediction.output_names(self._step)
+
+    def evaluate(
+        self, feeds: Batches, *, use_fp16_test: bool = True, metric: prediction.Metric | None = None
+    ) -> Evaluation:
         """The loss over one batch or many, with Dropout off and running statistics in use.
 
         It is computed in the step's precision, or in fp32 if ``use_fp16_test`` is false.
+        ``metric(outputs, data)`` is called once, on all batches joined, and returns a number or a
+        dict of numbers.
         """
-        parts, hits, rows = [], np.zeros(2), 0
+        parts, hits, rows, seen = [], np.zeros(2), 0, []
         with self._ranks.together():
             if use_fp16_test or self._manifest.level == "O0":
                 executor = self._executor("the evaluation", step_graphs.evaluation)
@@ -249,13 +280,34 @@ class Trainer:
                 parts.append(self._part(fetched, batch))
                 hits += fetched.get(step_graphs.HITS, 0)
                 rows += row_count(batch, self._manifest)
+                if metric is not None:
+                    data = {name: np.array(item) for name, item in given.items()}
+                    seen.append((self.predict(given, use_fp16_test=use_fp16_test), data))
         gathered = self._ranks.gather((parts, hits, rows))
         parts = [part for own, _, _ in gathered for part in own]
         if not parts:
             raise AmpcError("there are no batches to evaluate")
         right, counted = np.sum([own for _, own, _ in gathered], axis=0)
         accuracy = float(right / counted) if counted else None
-        return Evaluation(mean_loss(parts), accuracy, sum(own for _, _, own in gathered))
+        loss, rows = mean_loss(parts), sum(own for _, _, own in gathered)
+        metrics = {} if metric is None else self._measured(metric, seen)
+        return Evaluation(loss, accuracy, rows, self._perplexity(loss), metrics)
+
+    def _perplexity(self, loss: float) -> float | None:
+        objective = self._manifest.objective
+        if objective is None or objective.kind != CAUSAL_LM or objective.label_smoothing:
+            return None
+        with np.errstate(over="ignore"):
+            return float(np.exp(loss))
+
+    def _measured(self, metric: prediction.Metric, seen: list[Any]) -> dict[str, float]:
+        """The leader's figures, so that the ranks agree even if the metric is random."""
+        pairs, figures = [pair for own in self._ranks.gather(seen) for pair in own], {}
+        with self._ranks.together():
+            if self._ranks.leads:
+                outputs, data = map(prediction.joined, zip(*pairs, strict=True))
+                figures = prediction.measured(metric, outputs, data)
+        return self._ranks.from_leader(figures)
 
     def diagnose(self, feeds: Batches) -> str | None:
         """In words, the first thing that is not finite: state, an input or a node's result."""
@@ -320,7 +372,8 @@ class Trainer:
         current, spare = dict(now.spare), dict(now.current)
         for name in self._kept_on_overflow if found_inf else ():
             current[name], spare[name] = spare[name], current[name]
-        self._executors.pop(_IN_FP32, None)  # it stores the weights
+        for stale in (_IN_FP32, _PREDICTION_IN_FP32):  # they store the weights
+            self._executors.pop(stale, None)
         applied = self.applied_steps + (not found_inf)
         progress = Progress(self.steps + 1, applied, self.seed)
         self._now = _Snapshot(current, spare, progress, loss_scale, now.learning_rate)

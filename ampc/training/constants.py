@@ -21,7 +21,7 @@ from ampc.training.importers.origins import (
     leaf_of,
     shape_of,
 )
-from ampc.training.parameters import FIRST_SETTING, WEIGHT_OPERANDS, uses
+from ampc.training.parameters import WEIGHT_OPERANDS, is_setting, uses
 
 SCALAR = "a single number"
 
@@ -70,7 +70,7 @@ def _guess(value: ir.Value, origin: Origin | None, prefers_initializers: bool) -
         return SCALAR
     if is_vector(shape) and all(_sets_angles(node) for node, _ in readers):
         return "frequencies of sines and cosines"
-    if any(index >= FIRST_SETTING.get(op_name(node), math.inf) for node, index in readers):
+    if any(is_setting(node, index) for node, index in readers):
         return "an op's setting"  # exporters share equal constants, whatever they are for
     layers = [node for node, index in readers if index in WEIGHT_OPERANDS.get(op_name(node), ())]
     biased = [node for node, index in readers if is_vector(shape) and _adds_to_layer(node, index)]

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from ampc.step.former import Former
-from ampc.step.manifest import Objective
+from ampc.step.manifest import Adapters, Objective
 from ampc.training.importers.origins import Origin
 
 
@@ -49,6 +49,9 @@ class Draft:
     origins: dict[str, Origin] = field(default_factory=dict)
     """What the exporter recorded of each stored tensor, such as its module path."""
     former: Former | None = None
+    adapters: Adapters | None = None
+    empty_cache: dict[str, str] = field(default_factory=dict)
+    """A decoder's cache, which the step does without: each such input, and its output."""
     source: str | None = None
     """The file that the model came from."""
     scale: str | None = None

@@ -8,9 +8,12 @@ from pathlib import Path
 from ampc.graph import marks
 from ampc.graph.edit import prune
 from ampc.graph.query import values_by_name
+from ampc.graph.widening import store_narrow, take_record
 from ampc.step import former, forward
+from ampc.step.manifest import Adapters
 from ampc.step.step import Step
 from ampc.training.draft import Draft
+from ampc.training.importers.origins import Form
 
 
 def finish_step(step: Step, draft: Draft) -> None:
@@ -23,6 +26,7 @@ def finish_step(step: Step, draft: Draft) -> None:
     prune(model.graph)
     for key in (marks.PARAMETERS, marks.ANY_TYPE_OUTPUTS):
         model.meta.pop(key, None)
+    store_narrow(model, take_record(model))
 
     changing = {*manifest.parameters, *manifest.statistics}
     weights = forward.large_weights(draft.forward, changing)
@@ -41,9 +45,22 @@ def finish_step(step: Step, draft: Draft) -> None:
     }
     step.manifest = dataclasses.replace(
         manifest,
-        model_id=forward.identity(draft.forward, changing, digests),
+        model_id=forward.identity(draft.forward, changing, digests | _adapter_scale(draft)),
         source=draft.source and Path(draft.source).name,
         frozen=frozen,
+        lora=_adapters(draft),
+        empty_cache=draft.empty_cache,
         paths={name: o.paths for name, o in origins.items() if o and o.paths not in ((), (name,))},
     )
     step.seal()
+
+
+def _adapters(draft: Draft) -> Adapters | None:
+    known = ((name, draft.origins.get(name)) for name in draft.parameters)
+    transposed = tuple(name for name, origin in known if origin and origin.form is Form.TRANSPOSED)
+    return draft.adapters and dataclasses.replace(draft.adapters, transposed=transposed)
+
+
+def _adapter_scale(draft: Draft) -> dict[str, str]:
+    """With another alpha, the same matrices make another model."""
+    return {"ampc/lora_alpha": repr(draft.adapters.alpha)} if draft.adapters else {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -13,20 +14,26 @@ from ampc.graph.opset import obstacle, raise_opset
 from ampc.graph.query import name_of, values_by_name
 from ampc.graph.shapes.dims import dims_of, static_dims
 from ampc.graph.shapes.inference import infer_model
-from ampc.graph.tensors import FLOATS
+from ampc.graph.tensors import FLOATS, LOW
+from ampc.graph.widening import has_low_weights, widen
 from ampc.step import manifest
 from ampc.step.former import Former
 from ampc.step.state_file import STORABLE
 from ampc.support.errors import AmpcError, did_you_mean, listing
+from ampc.support.options.lora import LoRA
 from ampc.support.options.training import DEFAULT_LOSS, ImportTraining
 from ampc.support.settings import choose
 from ampc.training import batch_norm, parameters
+from ampc.training.adapters import adapting
+from ampc.training.adapters.peft_files import SavedAdapter, read_starting_values
 from ampc.training.importers import ort_import, roles
 from ampc.training.importers.origins import Origin, Recovery
 from ampc.training.importers.recovering import recover_parameters
 from ampc.training.loss_model import outputs_read, read_loss_model
 from ampc.training.losses import KINDS
-from ampc.training.weights import Weights, apply_weights, read_weights, store
+from ampc.training.weights import apply_weights, store
+
+_ADAPTER_OPSET = 13
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,9 @@ class Imported:
     """What the exporter recorded of each stored tensor."""
     former: Former | None
     notes: tuple[str, ...]
+    adapters: manifest.Adapters | None
+    added: tuple[str, ...]
+    """The parameters of new heads and of adapters, which train whatever else does."""
 
     def values_in(self, model: ir.Model) -> dict[str, ir.Value]:
         """The model's values by name, among which are all that this names."""
@@ -75,6 +85,17 @@ def import_model(
         move_to_opset(model, opset)
         ort_import.expand_fused(model)
     _drop_stored_inputs(model)
+    weights, files = (
+        (None, []) if options.weights is None else read_starting_values(options.weights)
+    )
+    model.meta[SOURCES] = (*model.meta.get(SOURCES, ()), *files)
+    if has_low_weights(model) or (weights and any(v.dtype in LOW for v in model.graph.inputs)):
+        widen(model)
+    saved = weights if isinstance(weights, SavedAdapter) else None
+    if is_adapted := bool(options.lora or options.new_head or saved):
+        move_to_opset(model, _ADAPTER_OPSET)
+    recovery = Recovery(model)
+    added = adapting.add_heads(recovery, options)
     named = values_by_name(model.graph)
     loss = artifacts.loss if artifacts and options.loss == DEFAULT_LOSS else options.loss
     loss_model = None
@@ -98,27 +119,37 @@ def import_model(
     if batch_norm.has_older_training_norms(model):
         move_to_opset(model, batch_norm.TRAINING_MODE_OPSET)
     # A backward pass that the model brings has settled already what its parameters are.
-    recovery = Recovery(model)
     former = None if gradients else recover_parameters(recovery, bool(options.state))
     for text in recovery.warnings:
         warn(text)
-    if options.weights is not None:
-        _store_weights(model, options.weights, gradients, recovery.origins, warn)
+    if is_adapted and (gradients or artifacts):
+        raise AmpcError("adapters and new heads need a forward model; this has a backward pass")
+    added += adapting.replace_heads(recovery, options)
+    adapters = None
+    if options.lora or saved:
+        asked = LoRA(**options.lora) if isinstance(options.lora, Mapping) else None
+        adapters, starts = adapting.adapt(recovery, roots, added, asked, saved, warn)
+        added += (name for each in adapters.modules.values() for name in (each.down, each.up))
+        weights = starts if saved else weights
+    if weights is not None and not isinstance(weights, SavedAdapter):
+        _store_weights(model, weights, gradients, recovery.origins, warn)
     _prepare_state(model, options.state, gradients, warn)
     return Imported(
-        root=name_of(root),
+        root=roots[0],
         loss_kind=kind,
         gradients={name: name_of(value) for name, value in gradients.items()},
         state=options.state,
         artifacts=artifacts,
         overridable=overridable,
-        has_weights_file=options.weights is not None,
+        has_weights_file=weights is not None and saved is None,
         source=source,
         roots=roots,
         loss_model=loss_model,
         origins=recovery.origins,
         former=former,
         notes=tuple(recovery.notes),
+        adapters=adapters,
+        added=tuple(added),
     )
 
 
@@ -163,13 +194,11 @@ def _check_loss(loss: ir.Value) -> None:
 
 def _store_weights(
     model: ir.Model,
-    weights: Weights,
+    arrays: Mapping[str, Any],
     gradients: Mapping[str, ir.Value],
     origins: Mapping[str, Origin],
     warn: Callable[[str], None],
 ) -> None:
-    arrays, files = read_weights(weights)
-    model.meta[SOURCES] = (*model.meta.get(SOURCES, ()), *files)
     inputs = list(map(name_of, model.graph.inputs))
     apply_weights(model, arrays, origins, warn)
     _drop_stored_inputs(model)

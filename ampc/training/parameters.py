@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 import onnx_ir as ir
 
 from ampc.autodiff.table import NO_GRADIENT
 from ampc.graph import ops
+from ampc.graph.quantization import INTEGER_PRODUCTS, QUANTIZERS, is_dynamic_scale, quantizer_of
 from ampc.graph.query import ancestors, element_type, op_name, produced_by, subgraphs
 from ampc.graph.tensors import FLOAT, FLOATS
 
@@ -16,31 +17,61 @@ WEIGHT_OPERANDS = {
     **dict.fromkeys(ops.RECURRENT, (1, 2, 3, 7)),
     **dict.fromkeys(ops.AFFINE_NORMS, (1, 2)),
     "PRelu": (1,),
+    **dict.fromkeys(ops.named("", "Attention QAttention"), (1, 2)),
+    **dict.fromkeys(ops.named("", "BiasGelu FastGelu"), (1,)),
+    **dict.fromkeys(ops.NORMS - ops.AFFINE_NORMS, (2, 3, 4, 5, 6)),
+    "com.microsoft.FusedMatMul": (0, 1),
+    "com.microsoft.MultiHeadAttention": (3,),
 }
-FIRST_SETTING = {
+_ALL_BUT_THE_FIRST = range(1, 9)
+_SETTINGS: dict[str, Container[int]] = {
     **dict.fromkeys(
-        ("Clip", "Dropout", "Pad", "Resize", "Upsample", "CastLike", "RotaryEmbedding",
-         "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "QuantizeLinear",
-         "DequantizeLinear"), 1),
-    "BatchNormalization": 3,
-}  # fmt: skip
-"""By op, the operand from which on all are settings or statistics."""
+        ops.named(
+            """CastLike Clip DequantizeLinear Dropout NegativeLogLikelihoodLoss Pad QuantizeLinear
+            Resize RotaryEmbedding SoftmaxCrossEntropyLoss Upsample""",
+            "DequantizeLinear GatherBlockQuantized QuantizeLinear RotaryEmbedding",
+        ),
+        _ALL_BUT_THE_FIRST,
+    ),
+    "BatchNormalization": (3, 4),
+    **dict.fromkeys(
+        ops.named("", "DynamicQuantizeMatMul MatMulIntegerToFloat MatMulNBits"), (2, 3)
+    ),
+    "com.microsoft.GroupQueryAttention": (7, 8),
+    "com.microsoft.QAttention": (3, 4),
+}
 _VIEWS = ops.REARRANGES | {"Cast"}
 
 
+def is_setting(node: ir.Node, index: int) -> bool:
+    """Whether an operand is a bound, a statistic, a quantization scale or the like."""
+    return index in _SETTINGS.get(op_name(node), ())
+
+
 def influences(roots: Iterable[ir.Value]) -> set[ir.Value]:
-    """The float values that a gradient can reach from ``roots``."""
+    """The values that a gradient can reach from ``roots``: floats, and their quantized forms."""
     found: set[ir.Value] = set()
     pending: list[ir.Value | None] = [*roots]
     while pending:
         value = pending.pop()
-        if value is None or value in found or element_type(value) not in (None, *FLOATS):
+        if value is None or value in found or not _carries_gradient(value):
             continue
         found.add(value)
-        if (node := value.producer()) is not None and op_name(node) not in NO_GRADIENT:
-            pending += node.inputs[: FIRST_SETTING.get(op_name(node))]
+        node = value.producer()
+        if node is not None and (
+            quantizer := quantizer_of(node) or produced_by(value, *QUANTIZERS)
+        ):
+            pending.append(quantizer.inputs[0])
+        elif node is not None and op_name(node) not in NO_GRADIENT:
+            pending += (item for at, item in enumerate(node.inputs) if not is_setting(node, at))
             pending += (output for graph in subgraphs(node) for output in graph.outputs)
     return found
+
+
+def _carries_gradient(value: ir.Value) -> bool:
+    if element_type(value) in (None, *FLOATS):
+        return not is_dynamic_scale(value)
+    return produced_by(value, "DynamicQuantizeLinear", *INTEGER_PRODUCTS) is not None
 
 
 def cut_off(
@@ -50,9 +81,7 @@ def cut_off(
     upstream = ancestors(roots, stop=lambda value: bool(produced_by(value, "Shape", "Size")))
     readers = {
         name: [
-            node
-            for node, index in uses(value)
-            if node in upstream and index < FIRST_SETTING.get(op_name(node), index + 1)
+            node for node, index in uses(value) if node in upstream and not is_setting(node, index)
         ]
         for name, value in stored.items()
         if value not in reached and value.dtype == FLOAT

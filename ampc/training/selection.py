@@ -51,6 +51,7 @@ def choose_parameters(
         constants=choice.constants,
         origins=imported.origins,
         former=imported.former,
+        adapters=imported.adapters,
         source=imported.source,
     )
 
@@ -96,8 +97,11 @@ def _choose(
     if not imported.gradients and not imported.artifacts:
         wanted = {name: value for name, value in stored.items() if name not in frozen}
         cut_off = parameters.cut_off(wanted, roots, reached)
+        cut_off = cut_off if options.train or imported.adapters is None else {}
         cautions.warn_of_no_gradient(cut_off, origins, options, warn)
-    trained = _matching(default, {name: aliases[name] for name in names}, options.train, frozen)
+    is_whole = not options.train and imported.adapters is None
+    unasked = default if is_whole else [name for name in imported.added if name in names]
+    trained = _matching(default, unasked, {n: aliases[n] for n in names}, options.train, frozen)
     if missing := [name for name in trained if name not in stored]:
         raise no_starting_value(missing)
     for name in trained:
@@ -114,13 +118,14 @@ def _choose(
 
 def _matching(
     default: Sequence[str],
+    unasked: Sequence[str],
     candidates: Mapping[str, Sequence[str]],
     train: Sequence[str],
     frozen: set[str],
 ) -> list[str]:
     """What is trained. A ``train`` glob reaches past the defaults only if it matches none of them,
     so that ``encoder.*`` leaves the encoder's epsilons alone and ``temperature`` works."""
-    chosen = set() if train else set(default)
+    chosen = set(unasked)
     for pattern in train:
         matched = select_aliased(
             [pattern], candidates, "the train", "weight that the loss depends on"

@@ -3,6 +3,7 @@
 
 import numpy as np
 
+from tests.autodiff import runtime_cases
 from tests.autodiff.checking import between, case
 
 A = np.array
@@ -472,5 +473,5 @@ SHORT_CUTS = [
 
 ALL = [
     *ELEMENTWISE, *PRODUCTS, *MOVEMENT, *INDEXING, *REDUCTIONS, *NORMS, *WINDOWS, *RECURRENT,
-    *CONTROL_FLOW, *SHORT_CUTS,
+    *CONTROL_FLOW, *runtime_cases.ALL, *SHORT_CUTS,
 ]  # fmt: skip

@@ -42,7 +42,7 @@ class Case:
         shapes = " ".join(
             str(np.shape(v) if isinstance(v, np.ndarray) else v) for v in self.inputs.values()
         )
-        return re.sub(r"\s+", "", f"{self.text[:90]}|{shapes}")
+        return re.sub(r"\s+", "", f"{self.text[:90]}|{shapes[:150]}")
 
     def feeds(self):
         rng = np.random.default_rng(zlib.crc32(self.text.encode()))

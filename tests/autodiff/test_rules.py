@@ -34,7 +34,9 @@ def test_gradients_match_finite_differences_and_have_cuda_kernels(case):
 
 def test_every_rule_is_exercised():
     spelled = {name for case in cases.ALL for name in re.findall(r"= ([\w.]+)", case.text)}
-    assert {*RULES, *EXPANSIONS, *NO_GRADIENT} - spelled == set()
+    # Rounding has no slope to compare with. tests/finetuning has the references for these.
+    straight_through = {"DynamicQuantizeLinear", "com.microsoft.DequantizeLinear"}
+    assert {*RULES, *EXPANSIONS, *NO_GRADIENT} - spelled == straight_through
 
 
 @pytest.mark.parametrize("op", ["LSTM", "GRU", "RNN"])

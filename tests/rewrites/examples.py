@@ -110,6 +110,10 @@ def selecting(model):
     select_masks(model, LOW_TYPES["float16"])
 
 
+BYTES = "q, step, at = DynamicQuantizeLinear(z) v, unit, shift = DynamicQuantizeLinear(w)"
+GROUPED = """h = Concat<axis=2>(z, z) q = Concat<axis=2>(h, h) n = Constant<value=int32 {5}>()
+    ends = Constant<value=int32[3] {4, 4, 4}>() y, keys, values %s =
+    com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1 %s>(q, h, h, "", "", ends, n)"""
 CENTER = "m = ReduceMean(x, last) d = Sub(x, m)"
 SPREAD = "v = ReduceMean(q, last) e = Add(v, eps) r = Sqrt(e)"
 RMS = f"q = Pow(x, two) {SPREAD}"
@@ -344,6 +348,41 @@ EXAMPLES = {
     "runtime-gelu": Example(
         ["y = com.microsoft.BiasGelu(x, g)", "y = com.microsoft.FastGelu(x)"], ["y = Gelu(x)"]),
     "quick-gelu": Example(["y = com.microsoft.QuickGelu<alpha=1.3>(x)"], ["y = Gelu(x)"]),
+    "packed-attention": Example(
+        ["p = Concat<axis=1>(w, w, w) q = Concat<axis=0>(g, g, g)"
+         " y = com.microsoft.Attention<num_heads=2, unidirectional=1>(z, p, q)"],
+        ["y = Softmax(z)"]),
+    "multi-head-attention": Example(
+        ["y = com.microsoft.MultiHeadAttention<num_heads=2>(z, z, z)"],
+        ["y = Softmax(z)"]),
+    "grouped-attention": Example([GROUPED % ("", "")], [GROUPED % (", scores", ", qk_output=1")]),
+    "runtime-rotary": Example(
+        ["t = Constant<value_ints=[8, 2]>() table = Reshape(w, t)"
+         " y = com.microsoft.RotaryEmbedding(z, a0, table, table)"],
+        ["y = Cos(image)"]),
+    "embed-layer-norm": Example(
+        ["ids = Cast<to=6>(given)"
+         ' y, n = com.microsoft.EmbedLayerNormalization(ids, "", w, w, "", g, g)'],
+        ["y = Gather(w, given)"]),
+    "integer-product": Example(
+        [f"{BYTES} p = MatMulInteger(q, v, at, shift) f = Cast<to=1>(p) s = Mul(step, unit)"
+         " y = Mul(f, s)"],
+        [f"{BYTES} p = MatMulInteger(q, v, at, shift) f = Cast<to=1>(p) s = Mul(half, unit)"
+         " y = Mul(f, s)"]),
+    "dynamic-product": Example(
+        [f"{BYTES} y = com.microsoft.DynamicQuantizeMatMul(z, v, unit, shift, g)"],
+        ["y = MatMul(z, w)"]),
+    "scaled-integer-product": Example(
+        [f"{BYTES} y = com.microsoft.MatMulIntegerToFloat(q, v, step, unit, at, shift, g)"],
+        ["y = MatMul(z, w)"]),
+    "quantized-attention": Example(
+        [f"{BYTES} p = Concat<axis=1>(v, v, v) b = Concat<axis=0>(g, g, g)"
+         ' y = com.microsoft.QAttention<num_heads=2>(q, p, b, step, unit, "", at, shift)'],
+        ["y = Softmax(z)"]),
+    "dynamic-quantize": Example(
+        [f"a = {source} q, s, at = DynamicQuantizeLinear(a) y = DequantizeLinear(q, s, at)"
+         for source in ("Identity(z)", "Abs(z)", "Mul(z, zero)")],
+        ["q = QuantizeLinear(z, half) y = DequantizeLinear(q, half)"]),
     "log-softmax": Example(
         ["a = Mul(z, loud) y = LogSoftmax<axis=1>(a)", "y = LogSoftmax(x)"], ["y = Softmax(x)"]),
     "mean": Example(["y = Mean(x, g, one)", "y = Mean(x)"], ["y = ReduceMean(x)"]),

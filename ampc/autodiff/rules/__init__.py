@@ -11,6 +11,7 @@ from ampc.autodiff.rules import (  # noqa: F401
     normalization,
     pooling,
     products,
+    quantized,
     random,
     recurrent,
     reductions,

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from ampc.graph.io import wire
-from ampc.graph.io.protos import proto_graphs, to_ir
+from ampc.graph.io.protos import LEFTOVER_NOTES, proto_graphs, to_ir
 from ampc.graph.query import graphs
 from ampc.graph.shapes.declared import DECLARED
 from ampc.graph.tensors import SMALL, WeightFile, detached
@@ -69,7 +69,7 @@ def _clone(model: ir.Model) -> ir.Model:
         for graph, original in zip(graphs(clone.graph), graphs(model.graph), strict=True):
             for name, value in graph.initializers.items():
                 value.const_value = original.initializers[name].const_value
-    kept = (SOURCES, HAD_EXTERNAL_DATA, DECLARED)
+    kept = (SOURCES, HAD_EXTERNAL_DATA, DECLARED, LEFTOVER_NOTES)
     clone.meta.update({key: model.meta[key] for key in kept if key in model.meta})
     return clone
 

@@ -1,4 +1,4 @@
-"""What onnx-ir cannot hold (sparse tensors and map types), carried around it."""
+"""What onnx-ir cannot hold (sparse tensors, map types, leftover notes), carried around it."""
 
 from __future__ import annotations
 
@@ -12,6 +12,10 @@ from ampc.graph.query import CONTROL_FLOW, graphs
 from ampc.graph.tensors import SparseTensor
 
 _MAP_DOMAIN = "ampc.map"
+
+LEFTOVER_NOTES = "ampc.leftover_notes"
+"""In ``model.meta``, by name: the metadata of values that another tool removed from the graph,
+and left described. A quantizer does so with the weights that it replaces."""
 
 
 def proto_graphs(graph: onnx.GraphProto, depth: int = 0) -> Iterator[tuple[onnx.GraphProto, int]]:
@@ -45,6 +49,12 @@ def _deserialize(proto: onnx.ModelProto) -> ir.Model:
     for value, declared in zip(model.graph.inputs, proto.graph.input, strict=True):
         if value.is_graph_output():
             value.shape = ir.serde.deserialize_type_proto_for_shape(declared.type)
+    noted = [info for info in proto.graph.value_info if info.metadata_props]
+    model.meta[LEFTOVER_NOTES] = {
+        info.name: {entry.key: entry.value for entry in info.metadata_props}
+        for info in noted
+        if info.name not in model.graph.initializers
+    }
     return model
 
 

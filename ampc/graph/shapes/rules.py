@@ -365,11 +365,11 @@ def _embedded(node: ir.Node, source: Dims) -> list[Dims | None]:
     return [rows, source[:1], rows]
 
 
-@_rule(*_microsoft("Attention GroupQueryAttention MultiHeadAttention"))
+@_rule(*_microsoft("Attention GroupQueryAttention MultiHeadAttention QAttention"))
 def _fused_attention(node: ir.Node, source: Dims) -> Dims:
     values = dims_of(operand(node, 2)) or ()
     width: Dim = None
-    if node.op_type == "Attention":
+    if node.op_type in ("Attention", "QAttention"):
         packed = (dims_of(operand(node, 1)) or (None,))[-1]
         width = attribute(node, "qkv_hidden_sizes", [floor_divide(packed, 3)])[-1]
     elif len(values) == 3:
@@ -380,6 +380,22 @@ def _fused_attention(node: ir.Node, source: Dims) -> Dims:
 @_rule(*_microsoft("MatMulNBits"))
 def _quantized_product(node: ir.Node, source: Dims) -> Dims:
     return _with(source, {-1: attribute(node, "N")})
+
+
+@_rule(*_microsoft("DynamicQuantizeMatMul MatMulIntegerToFloat"))
+def _integer_product(node: ir.Node, source: Dims) -> Dims | None:
+    weight = dims_of(operand(node, 1)) or ()
+    return _with(source, {-1: weight[1]}) if len(weight) == 2 else None
+
+
+@_rule(*_microsoft("GatherBlockQuantized"))
+def _unpacked_rows(node: ir.Node, source: Dims) -> Dims | None:
+    if (rows := dims_of(operand(node, 1))) is None:
+        return None
+    if operands(node)[0].dtype == ir.DataType.UINT8:  # each byte holds several numbers
+        source = _with(source, {-1: multiply(source[-1], 8 // attribute(node, "bits", 4))})
+    axis = attribute(node, "gather_axis", 0) % len(source)
+    return (*source[:axis], *rows, *source[axis + 1 :])
 
 
 @_rule(*_microsoft("FusedMatMul"))

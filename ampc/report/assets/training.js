@@ -14,6 +14,7 @@ function describe(layer, index) {
     at.notFinite > 0 && (isOne ? "the loss is not finite" : `not finite in ${at.notFinite}`),
     at.scale !== null && `${isOne ? "" : "least "}loss scale ${figure(Number(at.scale), 5)}`,
     at.rate !== null && `learning rate ${figure(Number(at.rate), 4)}`,
+    at.norm !== null && `${isOne ? "" : "largest "}gradient norm ${figure(Number(at.norm), 4)}`,
     at.skipped > 0 && (isOne ? "skipped" : `${at.skipped} skipped`),
   ];
 }
@@ -46,4 +47,5 @@ if (steps.step) {
     ],
   });
   plot("rate", { layers: [{ kind: "line", color: "muted", x, y: numbers(steps.rate) }] });
+  plot("norm", { layers: [{ kind: "line", color: "low", x, y: numbers(steps.norm) }] });
 }

@@ -3,10 +3,16 @@
 from ampc.rewrite.decompositions import (
     activations,
     arithmetic,
+    attention,
     convolution,
     dropout,
+    embeddings,
     norms,
     pooling,
+    quantized,
 )
 
-__all__ = ["activations", "arithmetic", "convolution", "dropout", "norms", "pooling"]
+__all__ = [
+    "activations", "arithmetic", "attention", "convolution", "dropout", "embeddings", "norms",
+    "pooling", "quantized",
+]  # fmt: skip

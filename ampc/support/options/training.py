@@ -12,11 +12,13 @@ from annotated_types import Interval
 from ampc.support.config import as_names, as_table
 from ampc.support.errors import AmpcError, require_count, require_number
 from ampc.support.options import precision
+from ampc.support.options.lora import lora_table
 from ampc.support.options.model import option
 from ampc.support.scripts import split_reference
 
 DEFAULT_LOSS = "loss"
 MODEL_SUFFIX = ".onnx"
+ADAPTING = "Adapters and heads"
 
 # The scale and its ratios are float32 numbers in a step, and must hold once rounded to that.
 _SMALLEST, _LARGEST = 2.0**-126, (2 - 2.0**-23) * 2.0**127
@@ -37,6 +39,14 @@ def _int32(value: Any, name: str, least: int = 1) -> int:
     require_count(name, value, least)
     require_number(name, value, lambda number: number < 2**31, "below 2**31")
     return int(value)
+
+
+def _class_counts(value: Any, name: str) -> dict[str, int]:
+    counts = {}
+    for output, given in (as_table(value, name) if value else {}).items():
+        count = int(given) if isinstance(given, str) and given.isdecimal() else given
+        counts[str(output)] = _int32(count, f"the number of classes of {name} {output!r}")
+    return counts
 
 
 def _loss(value: Any, name: str) -> Any:
@@ -74,7 +84,7 @@ class ImportTraining:
     )
     weights: Any = _model(
         None,
-        "Starting values: .npz, .safetensors or an ORT checkpoint.",
+        "Starting values: .npz, .safetensors, an adapter's folder or an ORT checkpoint.",
         files="one",
         metavar="FILE",
     )
@@ -83,6 +93,23 @@ class ImportTraining:
     )
     state: dict[str, str] = _model(
         {}, "An input that the model updates.", read=_pairs, metavar="IN=OUT"
+    )
+    lora: tuple[str, ...] | Any = option(
+        None,
+        "Train low-rank adapters on these modules, and freeze the rest.",
+        read=lora_table,
+        metavar="GLOB",
+        panel=ADAPTING,
+    )
+    new_head: dict[str, int] = option(
+        {},
+        "Replace an output's last layer, for N classes.",
+        read=_class_counts,
+        metavar="OUTPUT=N",
+        panel=ADAPTING,
+    )
+    head_on: str | None = option(
+        None, "Add the new head on this tensor instead.", metavar="TENSOR", panel=ADAPTING
     )
 
 
@@ -112,6 +139,7 @@ class AttachLoss:
     stop_gradient: tuple[str, ...] = _model(
         (), "Tensors or nodes that pass no gradient back.", read=as_names, metavar="GLOB"
     )
+    keep_cache: bool = _model(False, "Take a decoder's cache from the batch; it is empty if not.")
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ampc.graph.io.protos import LEFTOVER_NOTES
 from ampc.training.importers.origins import Kind, Origin
 
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
 _CALL = "pkg.torch.onnx.fx_node"
 _SCOPES = "pkg.torch.onnx.name_scopes"
+_CLASSES = "pkg.torch.onnx.class_hierarchy"
 _FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
 _RULES = "pkg.onnxscript.rewriter.rule_name"
 _KINDS = {"PARAMETER": Kind.PARAMETER, "BUFFER": Kind.BUFFER, "CONSTANT_TENSOR": Kind.CONSTANT}
@@ -64,6 +66,21 @@ def call_of(node: ir.Node) -> Call | None:
 def modules_of(node: ir.Node) -> list[str]:
     """The paths of the modules that were running, outermost first."""
     return _QUOTED.findall(node.metadata_props.get(_SCOPES, ""))[:-1] or [""]
+
+
+def module_of_package(node: ir.Node, package: str) -> str | None:
+    """The outermost of those modules whose class is from ``package``."""
+    classes = _QUOTED.findall(node.metadata_props.get(_CLASSES, ""))
+    pairs = zip(modules_of(node), classes, strict=False)
+    return next((path for path, kind in pairs if kind.startswith(f"{package}.")), None)
+
+
+def replaced_by(model: ir.Model, quantized: ir.Value) -> list[str]:
+    """What the weight was folded from that a quantizer replaced with ``NAME_SUFFIX``."""
+    notes, name = model.meta.get(LEFTOVER_NOTES, {}), quantized.name or ""
+    while name and name not in notes:
+        name = name.rpartition("_")[0]
+    return _QUOTED.findall(notes.get(name, {}).get(_FOLDED_FROM, ""))
 
 
 def folded_from(value: ir.Value) -> list[str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
@@ -74,6 +74,12 @@ def recover(recovery: Recovery) -> bool:
         recovery.tie_transposed(value, source)
     _report_losses(recovery, guessed)
     return True
+
+
+def module_finder(model: ir.Model) -> Callable[[ir.Node, ir.Value], str]:
+    """A function that gives the module in which a node reads a weight, or "" if it has no scope."""
+    layers = _Layers([value for value in float_initializers(model) if _is_named(value)], [])
+    return lambda node, stored: layers.module(node, stored) if _scope(node) else ""
 
 
 def _is_named(value: ir.Value) -> bool:

@@ -1,0 +1,1 @@
+"""What is added to a pretrained model to fine-tune it: LoRA, and new heads."""
