@@ -67,7 +67,12 @@ def fill_buckets(members: Iterable[Member], capacity: int) -> list[list[Member]]
 
 
 def split(b: Builder, flat: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-    return [flat] if len(sizes) == 1 else b.multi("Split", len(sizes), flat, list(sizes), axis=0)
+    if len(sizes) == 1:
+        return [flat]
+    pieces = b.multi("Split", len(sizes), flat, list(sizes), axis=0)
+    for piece, size in zip(pieces, sizes, strict=True):
+        piece.value.shape = ir.Shape([size])  # inference does not read a long list of sizes
+    return pieces
 
 
 def join(b: Builder, pieces: Sequence[Tensor]) -> Tensor:

@@ -28,19 +28,25 @@ class Gradient:
 
 def norm(b: Builder, flat: Tensor) -> Tensor:
     """A scalar, which is infinite if the squares overflow."""
-    return b.Sqrt(_total(b, _squares(b, _blocks(b, flat))))
+    return b.Sqrt(_repeatable_total(b, _all_squares(b, flat)))
 
 
-def norm_and_finite(b: Builder, gradients: Sequence[Gradient]) -> tuple[Tensor, Tensor]:
-    """Their joint norm, which is infinite if the squares overflow, and whether all are finite."""
+def norm_and_finite(
+    b: Builder, gradients: Sequence[Gradient], backs_off: bool
+) -> tuple[Tensor, Tensor]:
+    """Their joint norm, which is infinite if the squares overflow, and whether all are finite.
+
+    Telling a huge number from infinity takes two more passes. A long gradient is spared those if
+    the loss scale ``backs_off`` on overflow, which is then the right answer to either.
+    """
     squares, witnesses = [], []
     for gradient in gradients:
-        blocks = _blocks(b, gradient.tensor)
-        own = _squares(b, blocks)
-        squares += own
-        witnesses += own if gradient.is_bounded else [_shrunk_sums(b, block) for block in blocks]
+        for block in _blocks(b, gradient.tensor):
+            squares.append(_squares(b, block))
+            is_enough = gradient.is_bounded or (backs_off and block.rank == 2)
+            witnesses.append(squares[-1] if is_enough else _shrunk_sums(b, block))
     joint = b.Sqrt(_total(b, squares))
-    if all(gradient.is_bounded for gradient in gradients):
+    if witnesses == squares:
         return joint, is_finite(joint)
     return joint, is_finite(b.Abs(_total(b, witnesses)))
 
@@ -57,20 +63,24 @@ def shrunk_norm(
 
     This norm is finite exactly if every element is. A bounded gradient is returned as it is.
     """
-    squares = [_squares(b, _blocks(b, gradient.tensor)) for gradient in gradients]
-    plain = _total(b, [part for own in squares for part in own])
+    squares = [_all_squares(b, gradient.tensor) for gradient in gradients]
+    plain = [part for own in squares for part in own]
     if all(gradient.is_bounded for gradient in gradients):
-        return b.Sqrt(plain), None, [gradient.tensor for gradient in gradients]
-    shrink, tensors, bounded, again = shrink_for(plain), [], [], []
+        return (
+            b.Sqrt(_repeatable_total(b, plain)),
+            None,
+            [gradient.tensor for gradient in gradients],
+        )
+    shrink, tensors, bounded, again = shrink_for(_total(b, plain)), [], [], []
     for gradient, own in zip(gradients, squares, strict=True):
         if gradient.is_bounded:
             tensors.append(gradient.tensor)
             bounded += own
         else:
             tensors.append(gradient.tensor * shrink)
-            again += _squares(b, _blocks(b, tensors[-1]))
+            again += _all_squares(b, tensors[-1])
     again += [join(b, bounded) * (shrink * shrink)] if bounded else []
-    return b.Sqrt(_total(b, again)), shrink, tensors
+    return b.Sqrt(_repeatable_total(b, again)), shrink, tensors
 
 
 def _blocks(b: Builder, flat: Tensor) -> list[Tensor]:
@@ -78,8 +88,7 @@ def _blocks(b: Builder, flat: Tensor) -> list[Tensor]:
 
     Rows are reduced in parallel, and one fp32 sum of millions of squares would lose the small ones.
     """
-    (size,) = flat.shape
-    assert isinstance(size, int)
+    size = _length(flat)
     if size <= _LONGEST_ROW:
         return [flat]
     widths = (width for width in range(_LONGEST_ROW, _SHORTEST_ROW - 1, -1) if size % width == 0)
@@ -89,22 +98,33 @@ def _blocks(b: Builder, flat: Tensor) -> list[Tensor]:
     return [b.Reshape(body, [rows, width]), *tail]
 
 
-def _squares(b: Builder, blocks: Sequence[Tensor]) -> list[Tensor]:
-    """Short vectors with the sum of the squares of ``blocks``. ReduceL2 is slow on CUDA."""
-    return [x * x if x.rank == 1 else b.ReduceSumSquare(x, [1], keepdims=0) for x in blocks]
+def _squares(b: Builder, block: Tensor) -> Tensor:
+    """A short vector with the sum of the block's squares. ReduceL2 is slow on CUDA."""
+    return block * block if block.rank == 1 else b.ReduceSumSquare(block, [1], keepdims=0)
+
+
+def _all_squares(b: Builder, flat: Tensor) -> list[Tensor]:
+    return [_squares(b, block) for block in _blocks(b, flat)]
 
 
 def _shrunk_sums(b: Builder, block: Tensor) -> Tensor:
     """A short vector that is finite exactly if ``block`` is, and whose sum cannot overflow."""
-    if block.rank == 1:
-        return block * _SHRINKS_SUMS
-    return b.Reshape(_column_sums(b, block, _SHRINKS_SUMS), [-1])
+    shrunk = block * _SHRINKS_SUMS
+    return shrunk if block.rank == 1 else b.ReduceSum(shrunk, [1], keepdims=0)
 
 
 def _total(b: Builder, vectors: Sequence[Tensor]) -> Tensor:
-    return b.Reshape(_column_sums(b, b.Reshape(join(b, vectors), [-1, 1]), 1.0), [])
+    return b.ReduceSum(join(b, vectors), keepdims=0)
 
 
-def _column_sums(b: Builder, matrix: Tensor, weight: float) -> Tensor:
-    """By a product: CUDA's ReduceSum adds in any order here, and ranks must agree on each bit."""
-    return b.Expand(weight, [1, matrix.shape[0]]) @ matrix
+def _repeatable_total(b: Builder, vectors: Sequence[Tensor]) -> Tensor:
+    """For a clip, on whose every bit ranks must agree. CUDA adds up one long row in any order."""
+    padding = [b.constant([0.0])] * (sum(map(_length, vectors)) % 2)
+    halves = b.Reshape(join(b, [*vectors, *padding]), [2, -1])
+    return b.ReduceSum(b.ReduceSum(halves, [1], keepdims=0), keepdims=0)
+
+
+def _length(vector: Tensor) -> int:
+    (length,) = vector.shape
+    assert isinstance(length, int)
+    return length

@@ -134,7 +134,8 @@ class Update:
             self.b.Reshape(self.named[gradient], [draft.parameters[name].size])
             for name, gradient in draft.own_update.items()
         )
-        norm, finite = norm_and_finite(self.b, [Gradient(tensor, False) for tensor in flat])
+        gradients = [Gradient(tensor, False) for tensor in flat]
+        norm, finite = norm_and_finite(self.b, gradients, backs_off=False)
         self._count(finite)
         parameters = {
             name: Parameter(name, 0, start.shape.numpy(), gradient=Span(draft.own_update[name]))
@@ -160,7 +161,7 @@ class Update:
             norm, shrink, shrunk = shrunk_norm(b, gradients)
             finite = is_finite(norm)
         else:
-            norm, finite = norm_and_finite(b, gradients)
+            norm, finite = norm_and_finite(b, gradients, self.scaler.dynamic)
         norm = norm * unscale
 
         @functools.cache

@@ -98,17 +98,21 @@ def test_an_overflow_changes_no_bit_in_a_session_that_optimizes(optimizer):
     assert [array.tobytes() for array in after] == [state[name].tobytes() for name in held]
 
 
-@pytest.mark.parametrize("clip", [None, optim.ClipGradByGlobalNorm(2.0)])
+@pytest.mark.parametrize(
+    ("clip", "is_dynamic"), [(None, False), (None, True), (optim.ClipGradByGlobalNorm(2.0), True)]
+)
 @pytest.mark.parametrize("sizes", [[3], [2**13 * 3, 5], [20_011]], ids=["short", "rows", "prime"])
-def test_the_norm_is_of_the_unscaled_gradients_and_sees_every_element(sizes, clip):
+def test_the_norm_is_of_the_unscaled_gradients_and_sees_every_element(sizes, clip, is_dynamic):
     random = np.random.default_rng(0)
     gradients = {f"p{size}": random.standard_normal(size) for size in sizes}
     optimizer = optim.SGD(1.0, grad_clip=clip, use_multi_tensor=False)
-    run = Run(compile_step(with_fed_gradients(gradients), optimizer, init_loss_scaling=4))
+    scaling = {"init_loss_scaling": 4, "use_dynamic_loss_scaling": is_dynamic}
+    run = Run(compile_step(with_fed_gradients(gradients), optimizer, **scaling))
     assert not run.step(as_feeds(gradients))
     expected = np.linalg.norm(np.concatenate(list(gradients.values())))
     assert run.outputs[run.manifest.grad_norm] == pytest.approx(expected, rel=1e-6)
-    assert not run.step(as_feeds({name: array * 1e37 for name, array in gradients.items()}))
+    huge = as_feeds({name: array * 1e37 for name, array in gradients.items()})
+    assert run.step(huge) == (is_dynamic and not clip and sizes[0] > 2**13)
     for position in (0, -1):
         spoilt = as_feeds(gradients)
         spoilt[f"p{sizes[0]}_grad"][position] = np.inf
