@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ampc.support.files import write_text
-from benchmarks import accuracy, cost, counts, decoders, gpu, scale, training, webgpu
+from benchmarks import accuracy, cost, counts, decoders, exports, gpu, scale, training, webgpu
 from benchmarks.harness import ROOT, Bench, machine, say
 from benchmarks.results import Result, replace_between_markers, section_text
 from models.corpus import CORPUS
@@ -29,6 +29,7 @@ SECTIONS: dict[str, Callable[[Bench], Result]] = {
     "step-counts": training.measure_counts,
     "cpu-steps": training.measure_cpu,
     "gradients": training.measure_gradients,
+    "exports": exports.measure,
     "gpu": gpu.measure,
 }
 

@@ -31,7 +31,7 @@ class Wrapper(torch.nn.Module):
         self.model = getattr(transformers, entry.loader).from_pretrained(entry.repo)
         for module in self.model.modules():
             if isinstance(module, torch.nn.Embedding):
-                module.padding_idx = None  # it freezes a row, which an ONNX file cannot record
+                module.padding_idx = None  # so that every row has a gradient to compare
 
     def forward(self, tensors: list[torch.Tensor]) -> torch.Tensor:
         inputs = dict(zip(self.names, tensors, strict=True))

@@ -181,12 +181,12 @@ class Checkpoint:
                 stored = name.removesuffix(owner) + str(sources[owner])
                 if stored in tensors:
                     tensors[name] = tensors[stored]
+        dropped = [name for name in held if name not in self._entries]
         changes = {
             "go on from the tensors that they were merged into": [*sources],
             "are trained now, from the model's values": [n for n in new if n not in sources],
-            "are no longer trained, and have the model's values again": [
-                name for name in held if name not in self._entries
-            ],
+            "are no longer trained, and have the step's values (to keep the checkpoint's, "
+            "compile with it as --weights)": dropped,
         }
         said = [f"{listing(names)} {change}" for change, names in changes.items() if names]
         what = "; ".join(said) or "the same ones are trained"

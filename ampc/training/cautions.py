@@ -12,14 +12,16 @@ from ampc.graph import ops
 from ampc.graph.query import ancestors, attribute, name_of, op_name, operands
 from ampc.support.errors import listing
 from ampc.support.options.training import ChooseParameters
-from ampc.training.constants import is_named_as_layers_are
+from ampc.training.constants import is_named_as_layers_are, is_sinusoid_table
 from ampc.training.importers import roles, torch_script
 from ampc.training.importers.origins import (
     KEEP_BATCH_NORM,
     Form,
     Kind,
     Origin,
+    content,
     is_vector,
+    leaf_of,
     shape_of,
 )
 from ampc.training.parameters import uses
@@ -110,15 +112,18 @@ def warn_of_frozen_norms(
 def report_guesses(
     choice: Choice, origins: Mapping[str, Origin], options: ChooseParameters, warn: Say, note: Say
 ) -> None:
-    """What the legacy exporter leaves open about the tensors that are trained."""
+    """What the exporter leaves open about the tensors that are trained."""
     scales: list[str] = []
     others: list[str] = []
+    tables: list[str] = []
     computed = []
     for name, value in choice.trained.items():
         origin, readers = origins.get(name), [node for node, _ in uses(value)]
         if origin is None or {name, *origin.paths} & set(options.train):
             continue
-        if origin.kind is Kind.STATE and not is_named_as_layers_are(name):
+        if origin.kind is Kind.PARAMETER and not is_vector(shape_of(value)):
+            tables += origin.paths[:1] if is_sinusoid_table(content(value)) else ()
+        elif origin.kind is Kind.STATE and not _is_plainly_learnt(name, value):
             # Buffers most often scale or shift.
             joins = all(op_name(node) in ("Concat", *ops.LAYERS) for node in readers)
             (scales if is_vector(shape_of(value)) and not joins else others).append(name)
@@ -135,5 +140,18 @@ def report_guesses(
     if computed:
         warn(
             f"the export computed {listing(computed, 3)} from parameters or buffers that it does "
-            f"not name, and they are trained in their place; {torch_script.ADVICE}"
+            f"not name, and they are trained in their place; freeze any that is a buffer's, or "
+            f"{torch_script.ADVICE}"
         )
+    if tables:
+        warn(
+            f"the parameters {listing(tables, 3)} are tables of sines and cosines, and are "
+            "trained, since no export records requires_grad; freeze them if the module does"
+        )
+
+
+def _is_plainly_learnt(path: str, value: ir.Value) -> bool:
+    """A layer's bias has one axis. One that is stored as a row is a fixed offset as often."""
+    shape = shape_of(value)
+    is_row = len(shape) == 2 and shape[0] == 1 and "bias" in leaf_of(path)
+    return is_named_as_layers_are(path) and not is_row

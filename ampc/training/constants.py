@@ -55,7 +55,8 @@ def find_constants(
             guessed += [name] if shape_of(value) else []
     if len(reasons) == len(candidates):  # the guesses leave nothing to train, so they are wrong
         return {name: reason for name, reason in reasons.items() if name not in guessed}
-    return reasons
+    # The largest come first, since a summary shows only a few, and epsilons are many.
+    return dict(sorted(reasons.items(), key=lambda item: -math.prod(shape_of(candidates[item[0]]))))
 
 
 def is_named_as_layers_are(path: str) -> bool:
@@ -81,7 +82,7 @@ def _guess(value: ir.Value, origin: Origin | None, prefers_initializers: bool) -
         return _fixed_layer(array, layers, origin)
     if _is_mask(array) and (origin is None or array.any()):  # nobody stores a mask of all zeros
         return "a mask"
-    if _is_sinusoid_table(array):
+    if is_sinusoid_table(array):
         return "a table of sines and cosines"
     if biased:
         return None
@@ -199,7 +200,7 @@ def _is_mask(array: Array) -> bool:
     return array.size > 2 and 0 in (low, high) and bool(np.isin(array, (low, high)).all())
 
 
-def _is_sinusoid_table(array: Array) -> bool:
+def is_sinusoid_table(array: Array) -> bool:
     """Whether the rows are sines and cosines of position 0, position 1 and so on."""
     rows = np.squeeze(array)
     if rows.ndim != 2 or not np.isin(rows[0], (0, 1)).all() or np.abs(rows).max() > 1:

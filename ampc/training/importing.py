@@ -57,6 +57,8 @@ class Imported:
     loss_model: ir.Model | None
     origins: dict[str, Origin]
     """What the exporter recorded of each stored tensor."""
+    absent: tuple[str, ...]
+    """The paths of parameters that it listed, and left out."""
     former: Former | None
     notes: tuple[str, ...]
     adapters: manifest.Adapters | None
@@ -146,6 +148,7 @@ def import_model(
         roots=roots,
         loss_model=loss_model,
         origins=recovery.origins,
+        absent=tuple(recovery.absent),
         former=former,
         notes=tuple(recovery.notes),
         adapters=adapters,

@@ -91,7 +91,8 @@ def _choose(
         default, names = [name for name in candidates if name not in constants], list(candidates)
     known = (*stored, *map(name_of, model.graph.inputs), *names)
     aliases = {name: origins[name].aliases if name in origins else () for name in known}
-    frozen = select_aliased(options.freeze, aliases, "the freeze", "weight")
+    freezable = dict.fromkeys(imported.absent, ()) | aliases
+    frozen = select_aliased(options.freeze, freezable, "the freeze", "weight")
     if not imported.gradients and (missing := [name for name in unset if name not in frozen]):
         raise no_starting_value(missing)
     if not imported.gradients and not imported.artifacts:

@@ -1,6 +1,7 @@
 """Losses that a graph or a second model computes: how they split, evaluate and export."""
 
 import numpy as np
+import onnx
 import pytest
 
 import ampc
@@ -88,6 +89,21 @@ LOSS = """l (float[r, 3] y, float[r, 4] z, float[r, 4] x, float[r, 3] target) =>
     d = Sub(y, target)  q = Mul(d, d)  k = Mul(q, w)  a = ReduceMean(k)
     e = Sub(z, x)  f = Abs(e)  b = ReduceMean(f)  cost = Add(a, b) }"""
 FEEDS = {"x": RANDOM.standard_normal((5, 4)), "target": RANDOM.standard_normal((5, 3))}
+
+
+def test_a_loss_model_is_differentiated_and_left_out_of_the_export(tmp_path):
+    trainer = trainer_of(two_heads(), parse(LOSS))
+    (x, target), start = FEEDS.values(), trainer.parameters()
+    apart, moved = x @ start["w"] - target, x @ start["v"] - x
+    expected = {"w": x.T @ (2 * apart * [1, 2, 3]) / 15, "v": x.T @ np.sign(moved) / 20}
+    assert start.keys() == expected.keys()
+    assert relative_error(trainer.gradients(FEEDS), expected) < 1e-5
+    loss = np.mean(apart**2 * [1, 2, 3]) + np.abs(moved).mean()
+    assert trainer.step(FEEDS).loss == pytest.approx(loss, rel=1e-5)
+    trainer.export(tmp_path / "trained.onnx")
+    graph = onnx.load(tmp_path / "trained.onnx").graph
+    assert [value.name for value in (*graph.input, *graph.output)] == ["x", "y", "z"]
+    assert [node.op_type for node in graph.node] == ["MatMul", "MatMul"]
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,26 @@ def test_weights_are_trained(body, weight):
     assert trained(model_of(body, c=weight)) == {"w", "c"}
 
 
+TURNS = np.outer(np.arange(32), np.arange(9)) * np.pi / 16
+BANDS = np.maximum(0, 1 - np.abs(np.arange(32)[:, None] - 3 * np.arange(1, 10)) / 3)
+
+
+@pytest.mark.parametrize(
+    ("filters", "reason"),
+    [
+        (np.cos(TURNS) * np.hanning(32)[:, None], "a Fourier basis"),
+        (np.stack([np.cos(TURNS), np.sin(TURNS)], -1).reshape(32, 18), "a Fourier basis"),
+        (BANDS, "a bank of band filters"),
+        (np.random.default_rng(0).random((32, 9)), None),
+    ],
+)
+def test_designed_filters_are_not_trained(filters, reason):
+    model = parse("g (float[n, 4] x) => (float[n, k] y) { h = MatMul(x, w) y = MatMul(h, c) }")
+    step = compile_step(with_weights(model, w=(4, 32), c=filters), loss="mse:y", level="O0")
+    assert step.constants.get("c") == reason
+    assert ("c" in step.manifest.parameters) == (reason is None)
+
+
 def test_the_bias_of_one_output_is_trained():
     model = parse("g (float[n, 4] x) => (float[n, 1] y) { h = MatMul(x, w) y = Add(h, b) }")
     assert trained(with_weights(model, w=(4, 1), b=(1,))) == {"w", "b"}
@@ -67,7 +87,8 @@ def test_the_bias_of_one_output_is_trained():
 def test_frozen_batch_norm_statistics_are_constants():
     body = "y = BatchNormalization(h, gain, bias, mean, variance)"
     model = model_of(body, gain=(4,), bias=(4,), mean=(4,), variance=[1, 2, 3, 4])
-    step = compile_step(model, loss="mse:y", train=["*"])
+    with pytest.warns(ampc.AmpcWarning, match="BatchNormalization is frozen"):
+        step = compile_step(model, loss="mse:y", train=["*"])
     assert set(step.manifest.parameters) == {"w", "gain", "bias"}
     assert step.manifest.statistics == {}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -63,6 +64,20 @@ def call_of(node: ir.Node) -> Call | None:
     )
 
 
+def op_of(name: str) -> str:
+    """A call's result is named after its op."""
+    return re.sub(r"(_\d+)+$", "", name)
+
+
+def moved(node: ir.Node, module: str, to: str, names: Mapping[str, str]) -> dict[str, str]:
+    """The record that ``node`` would have in another module, with other names in its call."""
+    call, scopes = node.metadata_props.get(_CALL, ""), node.metadata_props.get(_SCOPES, "")
+    return dict(node.metadata_props) | {
+        _CALL: re.sub(r"(?<=%)\w+", lambda match: names.get(match[0], match[0]), call),
+        _SCOPES: re.sub(rf"(?<='){re.escape(module)}(?=[.'])", lambda _: to, scopes),
+    }
+
+
 def modules_of(node: ir.Node) -> list[str]:
     """The paths of the modules that were running, outermost first."""
     return _QUOTED.findall(node.metadata_props.get(_SCOPES, ""))[:-1] or [""]
@@ -86,6 +101,13 @@ def replaced_by(model: ir.Model, quantized: ir.Value) -> list[str]:
 def folded_from(value: ir.Value) -> list[str]:
     """Every tensor, stored or intermediate, that constant folding computed ``value`` from."""
     return _QUOTED.findall(value.metadata_props.get(_FOLDED_FROM, ""))
+
+
+def padding_row(node: ir.Node) -> int | None:
+    """The ``padding_idx`` of an embedding, if it has one."""
+    text = node.metadata_props.get(_CALL, "")
+    match = re.search(r"aten\.embedding\.default\]\(args = \(%\w+, %\w+, (\d+)", text)
+    return int(match[1]) if match else None
 
 
 def lost_zero_bias(node: ir.Node) -> bool:

@@ -65,6 +65,8 @@ class Recovery:
     """By tensor. One that is missing has no record."""
     split_from: dict[str, str] = field(default_factory=dict)
     """Each new tensor that the exporter had merged into another, and that other."""
+    absent: list[str] = field(default_factory=list)
+    """The paths of parameters that the export lists and does not hold."""
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

@@ -21,7 +21,8 @@ from ampc.graph.query import attribute, name_of, nodes, op_name, values
 from ampc.graph.shapes.dims import static_dims
 from ampc.support.errors import listing
 from ampc.training.importers import fx_record
-from ampc.training.importers.fx_record import Call
+from ampc.training.importers.fx_record import Call, op_of
+from ampc.training.importers.merged_modules import Modules, restore_modules
 from ampc.training.importers.origins import (
     KEEP_BATCH_NORM,
     Form,
@@ -69,6 +70,7 @@ _TRANSPOSES = {"t", "transpose", "permute", "numpy_t"}
 _COPIES = {"clone", "alias", "detach", "contiguous", "to", "_to_copy", "type_as"}
 _VIEWS = {"view", "_unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze"}
 _MOVES = _TRANSPOSES | _COPIES | _VIEWS
+_LOOKUPS = {"embedding", "index", "index_select"}
 _SUFFIXES = {Form.SAME: "", Form.TRANSPOSED: "/transposed"}
 _CONSTANT = Origin(Kind.CONSTANT)
 _ADVICE = "export with optimize=False"
@@ -78,6 +80,7 @@ def recover(recovery: Recovery) -> bool:
     """Returns whether the model has this exporter's record."""
     if not (signature := fx_record.signature(recovery.model.graph)):
         return False
+    restore_modules(recovery, signature)
     record = _Record(recovery.model, signature)
     traced = {
         value: {(node, index): record.trace(value, node, index) for node, index in value.uses()}
@@ -91,11 +94,6 @@ def recover(recovery: Recovery) -> bool:
     _add_tied_paths(recovery, record)
     _report_losses(recovery, record)
     return True
-
-
-def _op_of(name: str) -> str:
-    """A call's result is named after its op."""
-    return re.sub(r"_\d+$", "", name)
 
 
 def _positions(call: Call) -> _Positions:
@@ -133,7 +131,7 @@ class _Record:
         paths = [n for n in sources if self.by_path.get(n, _CONSTANT).kind is Kind.PARAMETER]
         if not paths:
             return _CONSTANT
-        steps = [_op_of(name) for name in (name_of(value), *sources) if name not in paths]
+        steps = [op_of(name) for name in (name_of(value), *sources) if name not in paths]
         steps = [step for step in steps if step != "val" and step not in _COPIES]
         turns = len(steps) + any(self._is_transposed(*use) for use in value.uses())
         if any(op_name(node) in ops.RECURRENT for node in value.consumers()):
@@ -210,22 +208,22 @@ class _Record:
             seen.append(name)
         if name in steps:
             return own
-        is_alike = _op_of(name) in {*map(_op_of, steps), *_COPIES}
-        is_whole = is_alike or _op_of(name) in (*_MOVES, "slice", "expand")
-        if near := self._unread_near(module, own.paths[0]):
+        is_alike = op_of(name) in {*map(op_of, steps), *_COPIES}
+        is_whole = is_alike or op_of(name) in (*_MOVES, "slice", "expand")
+        if near := self._unread_near(module, own.paths[0], len(seen)):
             path = near[seen.index(name) % len(near)]
             return Origin(Kind.PARAMETER, (path,), own.form if is_whole else Form.COMPUTED)
         return own if is_whole else _CONSTANT
 
-    def _unread_near(self, module: str, like: str) -> list[str]:
+    def _unread_near(self, module: str, like: str, wanted: int) -> list[str]:
         unread = [
             path
             for path in self.parameters
             if path not in self.read and (path == like or path not in self.folded)
         ]
         if inside := [path for path in unread if module_of(path) == module]:
-            alike = [path for path in inside if _op_of(leaf_of(path)) == _op_of(leaf_of(like))]
-            return alike or inside
+            alike = [path for path in inside if op_of(leaf_of(path)) == op_of(leaf_of(like))]
+            return alike if len(alike) >= wanted else inside
 
         def nearness(path: str) -> int:
             pairs = zip(path.split("."), module.split("."), strict=False)
@@ -295,19 +293,20 @@ def _unfold(recovery: Recovery) -> None:
     """A parameter that was repeated over a fixed batch would learn one value for each sample."""
     stored = recovery.model.graph.initializers
     for name, origin in list(recovery.origins.items()):
-        value, op = stored[name], _op_of(recovery.split_from.get(name, name))
+        value, op = stored[name], op_of(recovery.split_from.get(name, name))
         if origin.form is not Form.COMPUTED or len(origin.paths) != 1 or len(shape_of(value)) < 2:
             continue
         array, b = content(value), recovery.builder(value)
-        if op == "embedding" and not is_uniform(array):
+        if op in _LOOKUPS and not is_uniform(array):
             flat = array.reshape(-1, array.shape[-1])
-            rows, places = np.unique(flat, axis=0, return_inverse=True)
-            if len(rows) < len(flat):
+            _, firsts, places = np.unique(flat, axis=0, return_index=True, return_inverse=True)
+            if len(firsts) < len(flat):
+                rows, places = flat[np.sort(firsts)], firsts.argsort().argsort()[places]
                 table = recovery.add(f"{origin.paths[0]}/rows", rows, origin)
                 places = places.reshape(array.shape[:-1]).astype(np.int64)
                 recovery.compute(value, b.Gather(table, places), table)
         elif op in ("expand", "repeat", "tile") and (array == array[:1]).all():
-            steps = set(map(_op_of, fx_record.folded_from(value))) - {_op_of(origin.paths[0])}
+            steps = set(map(op_of, fx_record.folded_from(value))) - {op_of(origin.paths[0])}
             if steps <= _COPIES | _VIEWS | {"val"}:
                 origin = recovery.origins[name] = dataclasses.replace(origin, form=Form.SAME)
             if len(array) > 1:
@@ -350,7 +349,22 @@ def _add_tied_paths(recovery: Recovery, record: _Record) -> None:
         if origin.kind is Kind.PARAMETER:
             paths = with_paths(origin, others[origin.paths[0]]).paths
             paths = tuple(sorted(paths, key=order.__getitem__))
+            if len(paths) > 1 and origin.form in _SUFFIXES:
+                paths = (*_holder_before(paths[0], record.parameters, unread), *paths)
             recovery.origins[name] = dataclasses.replace(origin, paths=paths)
+
+
+def _holder_before(tied: str, parameters: list[str], unread: set[str]) -> list[str]:
+    """An encoder and a decoder share a table that their parent declares just before, and never
+    calls. ``named_parameters()`` lists the table under that path alone."""
+    before = parameters[: parameters.index(tied)][-1:]
+    return [
+        path
+        for path in before
+        if path in unread
+        and leaf_of(path) == leaf_of(tied)
+        and sum(module_of(other) == module_of(path) for other in parameters) == 1
+    ]
 
 
 def _report_losses(recovery: Recovery, record: _Record) -> None:
@@ -377,16 +391,18 @@ def _report_losses(recovery: Recovery, record: _Record) -> None:
     held |= {name for name, v in recovery.model.graph.initializers.items() if v.uses()}
     held |= set(map(name_of, recovery.model.graph.inputs))
     ran = {module for node in record.calls for module in fx_record.modules_of(node)}
-    # A module that never ran has no part in the loss, in PyTorch either.
-    missing = [
-        path
-        for path in record.parameters
-        if path not in held
-        and module_of(path) not in norms
-        and (path in record.read or module_of(path) in ran)
-    ]
+    absent = [p for p in record.parameters if p not in held and module_of(p) not in norms]
+    # A module that never ran has no part in the loss in PyTorch either, unless it was merged away.
+    modules = Modules(record.signature, ran)
+    twins = tuple(f"{twin}." for module in ran for twin in modules.idle_twins(module))
+    missing = [p for p in absent if p in record.read or module_of(p) in ran or p.startswith(twins)]
+    if any(op_name(node) == "Constant" for node in record.calls):
+        missing = []  # the optimizer leaves none of those, so it did not run, and dropped nothing
     if missing:
         recovery.warnings.append(
             f"the export lists the parameters {listing(missing, 3)}, but does not hold them; "
             f"if the model uses them, {_ADVICE}"
         )
+    if unused := [path for path in absent if path not in missing]:
+        recovery.notes.append(f"the export lists {listing(unused, 3)}, but does not use them")
+    recovery.absent = absent

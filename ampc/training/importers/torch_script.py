@@ -161,7 +161,9 @@ class _Layers:
         op, module, shape = op_name(node), self.module(node, stored), shape_of(stored)
         is_alone = bool(module) and len(self._weights[_scope(node), op]) == 1
         if op == "MatMul" and index == 1 and len(shape) == 2:
-            if bias := _bias_after(node):
+            bias = _bias_after(node)
+            # A bias that is named after a parent of the layer is tied to that parent's.
+            if bias and not (is_alone and module_of(module) == module_of(name_of(bias)) != ""):
                 return _folded(Form.TRANSPOSED, name_of(bias).removesuffix("bias") + "weight")
             if is_alone:
                 return _folded(Form.TRANSPOSED, path_in(module, "weight"))
@@ -169,11 +171,13 @@ class _Layers:
             return _folded(Form.COMPUTED, path_in(module, "weight" if index == 1 else "bias"))
         elif op in ops.RECURRENT and index in _RECURRENT:
             layer = name_of(node).rpartition("/")[2].partition("_")[2] or "0"
-            leaves = (f"{leaf}_l{layer}" for leaf in _RECURRENT[index])
+            ends = ("", "_reverse")[: shape[0]]
+            leaves = (f"{leaf}_l{layer}{end}" for end in ends for leaf in _RECURRENT[index])
             return _folded(Form.PACKED, *(path_in(module, leaf) for leaf in leaves))
         elif op in _VECTORS and is_alone and is_vector(shape) and len(shape) > 1:
             path = path_in(module, _VECTORS[op])
-            if path not in self._named:
+            # A norm's vectors are unsqueezed to reach the channels. A row needed no such thing.
+            if path not in self._named and (shape[-1] == 1 or len(shape) > 2):
                 return _folded(Form.SAME, path)
         # The module is known, and not the parameter, so the node's name stands for that.
         is_part = op == "MatMul" or (op == "Add" and len(shape) == 1)
