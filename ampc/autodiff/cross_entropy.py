@@ -148,19 +148,14 @@ def _rewrite(model: ir.Model, found: _Pattern) -> Joint:
 
     def rule(back: Builder, d_log_p: Tensor | None, d_total: Tensor | None = None) -> Tensor:
         large = _on_logits(back)
-        d_log_p, d_total = (d and _wide(d).builder.Reshape(d, [-1, 1]) for d in (d_log_p, d_total))
-        spread = d_total * _sum(smoothing.weights) if d_total and smoothing else None
-        pull = d_log_p + spread if d_log_p and spread else d_log_p or spread
-        assert pull is not None
-        at_label = pull * pull.builder.Sigmoid(margin)
-        dense = large.Mul(shares, -at_label)
+        pull = _as_column(d_log_p) if d_log_p else _wide(large.constant(0.0))
         if d_total and smoothing:
-            weights = back.constant(smoothing.weights)
-            is_even = np.ptp(smoothing.weights) == 0
-            even = d_total * float(smoothing.weights[0]) if is_even else None
-            dense += even or _outer_product(large, d_total, smoothing.weights)
-            at_label += (even or d_total * d_total.builder.Gather(weights, labels)) - spread
-        d_rows = large.ScatterElements(dense, labels, at_label, axis=1)
+            saved = (large.wrap(tensor) for tensor in (shares, margin, labels))
+            d_rows = _smoothed_gradient(*saved, pull, _as_column(d_total), smoothing.weights)
+        else:
+            minus_one = large.Expand(-1.0, large.shape(labels))
+            slope = large.ScatterElements(shares, labels, minus_one, axis=1)
+            d_rows = slope * -(pull * pull.builder.Sigmoid(margin))
         return move_axes(reshape_like(d_rows, large.wrap(moved)), [places.rank - 1], axis)
 
     return Joint(b.built, logits, [result.value for result in results], rule)
@@ -176,9 +171,23 @@ def _weighted_sums(rows: Tensor, weights: Array) -> Tensor:
     return _wide(rows.builder.Gemm(rows, weights[:, None] / peak, alpha=1 / count)) * (peak * count)
 
 
-def _outer_product(b: Builder, column: Tensor, weights: Array) -> Tensor:
-    peak = float(np.abs(weights).max())
-    return b.Mul(column * peak, weights / peak)
+def _smoothed_gradient(
+    shares: Tensor, margin: Tensor, labels: Tensor, pull: Tensor, d_total: Tensor, weights: Array
+) -> Tensor:
+    b, wide, peak = shares.builder, d_total.builder, float(np.abs(weights).max())
+    spread = d_total * _sum(weights)
+    at_label = (pull + spread) * wide.Sigmoid(margin)
+    if np.ptp(weights) == 0:
+        by_class = of_label = d_total * float(weights[0])
+    else:
+        by_class = b.Mul(d_total * peak, weights / peak)
+        of_label = d_total * wide.Gather(weights, labels)
+    dense = shares * -at_label + by_class
+    return b.ScatterElements(dense, labels, at_label + of_label - spread, axis=1)
+
+
+def _as_column(gradient: Tensor) -> Tensor:
+    return _wide(gradient).builder.Reshape(gradient, [-1, 1])
 
 
 def _wide(tensor: Tensor) -> Tensor:

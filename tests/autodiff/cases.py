@@ -462,6 +462,9 @@ SHORT_CUTS = [
     case(f"{PICKED % (2, 2)} m = Mul(l, c) y1 = ReduceMean(m, a)",
          a=[2], c=[1.0, 0.0, -2.0, 0.5], **LABELS),
     case("y = Gather(w, xi)", w=(3, 4), xi=A([[0, -1, 0], [2, 1, 0]])),
+    *(case(f"s = Constant<value=int64 {{{start}}}>() d = Constant<value=int64 {{1}}>() n = Size(x)"
+           " r = Range(s, n, d) u = Unsqueeze(r, a) y = Gather(x, u)", x=(5,), a=[0])
+      for start in (1, -1)),
     case("y = Conv(x, w, c)", w=(3, 2, 1, 1), c=(3,), **IMAGES),
     case("y = Conv<strides=[2,3], pads=[0,1,0,2]>(x, w)", w=(3, 2, 1, 1), **IMAGES),
     case("y = Conv<pads=[1,1,1,1]>(x, w, c)", w=(3, 2, 3, 3), c=(3,), **IMAGES),

@@ -106,6 +106,11 @@ def as_sums_of_gradients(model):
         node.meta[marks.SUMS_GRADIENTS] = True
 
 
+def on_logits(model):
+    for node in model.graph:
+        node.meta[marks.ON_LOGITS] = True
+
+
 def selecting(model):
     select_masks(model, LOW_TYPES["float16"])
 
@@ -127,6 +132,7 @@ UPSAMPLED = (
     "taps = Constant<value=float[2,1,2,2] {1,2,3,4,5,6,7,8}>() y = ConvTranspose<%s>(image, taps)"
 )
 STACKED = "few = Constant<value_ints=[%s]>() many = Constant<value_ints=[%s]>()"
+WEIGHED = "r = ReduceMax(w, last) a = Mul(w, r) thin = Gather<axis=1>(w, a01)"
 GUARD = "p = Softmax(a) n = IsNaN(p) k2 = Where(n, zero, p) y = Relu(k2)"
 NOISE = "n = RandomUniformLike%s(x) t = GreaterOrEqual(n, zero) y = Where(t, x, one)"
 
@@ -292,6 +298,13 @@ EXAMPLES = {
          "p = MatMul(z, w) r = Reshape(p, pairs) y = Mul(r, two)"],
         ["p = Gemm(x, w, g) y = Mul(p, two)", "p = Gemm(x, w) y = Mul(p, huge)",
          "p = Gemm(x, w) y = Mul(p, g)", "p = MatMul(z, w) y = Mul(p, two)"], all_as_backward),
+    "weigh-narrow-side": Example(
+        [f"{WEIGHED} y = Gemm(a, thin)", f"{WEIGHED} t = Transpose(thin) y = Gemm<transB=1>(t, a)",
+         f"{WEIGHED} y = Gemm<transA=1>(a, thin)", f"{WEIGHED} y = Gemm<transA=1>(thin, a)",
+         f"{WEIGHED} t = Transpose(thin) y = Gemm<transA=1, transB=1>(a, t)",
+         f"{WEIGHED} t = Transpose(thin) y = Gemm<alpha=2.0>(t, a)"],
+        [f"{WEIGHED} y = Gemm(a, w)", f"{WEIGHED} p = Gemm(a, thin) s = Exp(a) y = MatMul(s, p)",
+         f"{WEIGHED} y = Gemm(a, thin, pair)"], on_logits),
     "idle-guard": Example(
         [f"a = MatMul(x, w) {GUARD}", f"s = MatMul(x, w) {masked('least', 's', GUARD)}"],
         [f"a = Log(x) {GUARD}", f"s = Log(x) a = Mul(s, two) {GUARD}",

@@ -22,7 +22,9 @@ from ampc.autodiff.shapes import (
     zeros_like,
 )
 from ampc.autodiff.table import Forward, Gradients, gradient_rule
+from ampc.graph import ops
 from ampc.graph.builder import Tensor
+from ampc.graph.query import operands, produced_by
 from ampc.graph.tensors import INT64, is_constant, scalar_constant, small_constant
 from ampc.support.errors import AmpcError
 
@@ -82,6 +84,16 @@ def _are_distinct(indices: Tensor) -> bool:
     )
 
 
+def _are_positions(indices: Tensor) -> bool:
+    """Whether they are distinct constants or a count, or a part of either."""
+    while node := produced_by(indices.value, *ops.VIEWS, "Slice"):
+        indices = indices.builder.wrap(operands(node)[0])
+    if count_up := produced_by(indices.value, "Range"):
+        start, _, step = map(scalar_constant, count_up.inputs)
+        return start is not None and start >= 0 and step is not None and step > 0
+    return _are_distinct(indices)
+
+
 @gradient_rule("Gather")
 def gather(op: Forward, dy: Tensor) -> Gradients:
     x, indices = op.inputs
@@ -94,7 +106,7 @@ def gather(op: Forward, dy: Tensor) -> Gradients:
     is_small_table = axis == 0 and x.rank == 2 and isinstance(length, int) and length <= _FEW_ROWS
     if is_small_table and indices.rank > 1 and not is_constant(indices.value):
         return _sums_by_row(dy, indices, length)
-    return scatter_rows(dy, indices, axis, length, _are_distinct(indices))
+    return scatter_rows(dy, indices, axis, length, _are_positions(indices))
 
 
 def _sums_by_row(dy: Tensor, indices: Tensor, length: Size) -> Tensor:

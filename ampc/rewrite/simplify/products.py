@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import onnx_ir as ir
+
 from ampc.graph import marks
-from ampc.graph.builder import Tensor
+from ampc.graph.builder import Builder, Tensor
 from ampc.graph.query import (
     attribute,
+    op_name,
     operands,
 )
 from ampc.graph.shapes.dims import dims_of
@@ -71,3 +74,51 @@ def scale_into_product(m: Match) -> Tensor | None:
     else:
         scaled = m.product * alpha
     return scaled if view is None else like(m, m.node("view"), scaled, m.shape)
+
+
+def _product_of_weighted_rows(op: Ops, rows: Pattern, weights: Pattern, other: Pattern) -> Pattern:
+    weighted = (rows.shaped("N", "C") * weights.where(_is_column)).shared().named("weighted")
+    return op.Gemm(weighted, other) | op.Gemm(other, weighted)
+
+
+def _is_column(value: ir.Value) -> bool:
+    return (dims_of(value) or ())[1:] == (1,)
+
+
+@rewrite("weigh-narrow-side", SIMPLIFY, _product_of_weighted_rows)
+def weigh_narrow_side(m: Match) -> Tensor | None:
+    """The logits' gradient has a factor for each row, which can go on the last layer's input."""
+    notes, classes = m.node("weighted").meta, m.sizes["C"]
+    if marks.ON_LOGITS not in notes or marks.KEEP_FP32 in notes or not isinstance(classes, int):
+        return None
+    widths = [_other_width(reader, m["weighted"]) for reader in m["weighted"].consumers()]
+    if not keeps_shape(m.node("weighted"), m["rows"]):
+        return None
+    if None in widths or sum(filter(None, widths)) >= classes:
+        return None
+    b, index = m.b.noting({marks.ON_LOGITS: True}), m.root.inputs.index(m["weighted"])
+    factors = [m.rows, m.other] if index == 0 else [m.other, m.rows]
+    is_flipped, other_is_flipped = _flips(m.root, index)
+    # The rows are an axis of the result, or the axis that the product adds along.
+    if is_flipped == index:
+        return b.Mul(like(m, m.root, *factors), _along(b, m.weights, index))
+    factors[1 - index] = b.Mul(m.other, _along(b, m.weights, index ^ other_is_flipped))
+    return like(m, m.root, *factors)
+
+
+def _other_width(node: ir.Node, rows: ir.Value) -> int | None:
+    """The size that a Gemm's other factor gives to its result."""
+    if op_name(node) != "Gemm" or len(factors := operands(node)) > 2 or factors[0] is factors[1]:
+        return None
+    width = (dims_of(node.outputs[0]) or (None, None))[1 - factors.index(rows)]
+    return width if isinstance(width, int) else None
+
+
+def _flips(gemm: ir.Node, index: int) -> tuple[int, int]:
+    """Whether it transposes this factor, and the other."""
+    flips = attribute(gemm, "transA", 0), attribute(gemm, "transB", 0)
+    return flips[index], flips[1 - index]
+
+
+def _along(b: Builder, column: Tensor, axis: int) -> Tensor:
+    return b.Reshape(column, [1, -1]) if axis else column
