@@ -31,6 +31,8 @@ class Context:
     """What was true once, and the pass that ended that."""
     options: dict[str, Mapping[str, Any]] = field(default_factory=dict)
     """What each pass was last run with, in case it has to be run again."""
+    scheduled: dict[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The options of each pass of the pipeline, whether or not it has run yet."""
     refiners: dict[Fact[Any], list[str]] = field(default_factory=dict)
     """The passes that improved a fact. If it is made again, they are run again."""
 

@@ -5,11 +5,13 @@ from ampc.graph.opset import opset_of
 from ampc.graph.tensors import LOW_TYPES
 from ampc.passes import facts
 from ampc.passes.context import Context
+from ampc.passes.foresight import spoken_for
 from ampc.passes.registry import register
 from ampc.precision.rules.added import kept_by_added_rules
-from ampc.rewrite.fuse import fuse, fuse_kernels
+from ampc.rewrite.attention.rewrites import LOOSE
+from ampc.rewrite.fuse import beyond_the_standard, fuse, fuse_kernels
 from ampc.rewrite.journal import journal_of
-from ampc.rewrite.rule import FUSE, KERNELS, of_stage
+from ampc.rewrite.rule import FUSE, of_stage
 from ampc.rewrite.simplify.weights import share_weights
 from ampc.support.options.rewriting import Fuse
 from ampc.targets import find_target
@@ -23,7 +25,7 @@ def run(context: Context, options: Fuse) -> bool:
     may_raise_opset = not options.keep_opset and target.opsets.raises_to_fuse
     journal = journal_of(model, options.without_rewrites)
     if options.standard_ops:
-        journal.without.update(r.name for r in of_stage(KERNELS) if not r.is_standard)
+        journal.without.update(beyond_the_standard())
     count = fuse(model, target, may_raise_opset, journal)
     for rewrite in of_stage(FUSE):
         if not rewrite.is_built_in and rewrite.name not in journal.without:
@@ -37,7 +39,15 @@ def run(context: Context, options: Fuse) -> bool:
             kept_by_added_rules(model, dtype, target, ranges),
             ranges.peaks if ranges else {},
         )
-        count += fuse_kernels(model, target, dtype, may_raise_opset, journal, kept, peaks)
+        count += fuse_kernels(
+            model, target, dtype, may_raise_opset, journal, kept, peaks, spoken_for(context)
+        )
+        if any(entry.rewrite == LOOSE for entry in journal.applied):
+            context.note(
+                "where a mask leaves a row of attention nothing to attend to, as for a padding "
+                "token ahead of a causal model's text, the fused op gives other finite numbers; "
+                f"--without-rewrite {LOOSE} keeps them, for a launch more in each layer"
+            )
     if opset_of(model) > before:
         context.note(f"raised the opset from {before} to {opset_of(model)}, for fused ops")
     return count > 0 or opset_of(model) > before

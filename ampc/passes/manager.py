@@ -42,6 +42,7 @@ class PassError(AmpcError):
 def run_passes(context: Context, calls: Iterable[Call], observe: Observer | None = None) -> None:
     require_dtype(context.settings)
     planned = [_checked(call) for call in calls]  # a slip at the end should not cost the whole run
+    context.scheduled.update((found.name, options) for found, options in planned)
     manager = _Manager(context, observe)
     with collector_paused():
         for found, options in planned:

@@ -5,13 +5,17 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ampc.graph import marks
+from ampc.graph import marks, ops
 from ampc.graph.builder import Builder
 from ampc.graph.edit import prune
-from ampc.graph.query import element_type, is_float_cast, operands
+from ampc.graph.query import element_type, is_float_cast, op_name, operands
 from ampc.graph.shapes.dims import dims_of
-from ampc.graph.tensors import largest
+from ampc.graph.tensors import largest, scalar_constant
 from ampc.precision.sites import SiteGraph
+from ampc.rewrite.attention.marks import FITS_16_BITS, FLOOR
+
+_FP32_FLOOR = -1e30
+_BFLOAT16_FLOOR = -(2.0**24)  # a kernel that rescales an empty row's maximum must not overflow
 
 
 def adds_its_fill(node: ir.Node) -> bool:
@@ -45,8 +49,28 @@ def settle_mask_fills(site_graph: SiteGraph) -> None:
                 node.replace_input_with(position, b.constant(lowest, scores.dtype).value)
         elif is_added:  # the sum may have been lowered by itself
             node.replace_input_with(position, (scores + number).value)
-    if selections:
+    if _deepen_floors(site_graph) or selections:
         prune(model.graph)
+
+
+def _deepen_floors(site_graph: SiteGraph) -> bool:
+    """Outside fp16, a fused attention's scores may grow past the floor that suits that type."""
+    bounds = [s.node for s in site_graph.with_op("Where", "Max") if FITS_16_BITS in s.node.meta]
+    for node in bounds:
+        types = _types_taken(node.outputs[0])
+        if ir.DataType.FLOAT16 in types:
+            continue
+        floor = _BFLOAT16_FLOOR if ir.DataType.BFLOAT16 in types else _FP32_FLOOR
+        for index, value in enumerate(operands(node)):
+            if scalar_constant(value) == FLOOR:
+                deeper = Builder.replacing(site_graph.model, node).constant(floor, value.dtype)
+                node.replace_input_with(index, deeper.value)
+    return bool(bounds)
+
+
+def _types_taken(value: ir.Value) -> set[ir.DataType | None]:
+    after = [node for node in value.consumers() if op_name(node) in ops.MOVES | {"Cast"}]
+    return {element_type(value)}.union(*(_types_taken(node.outputs[0]) for node in after))
 
 
 def _is_narrowed(value: ir.Value, dtype: ir.DataType) -> bool:

@@ -90,7 +90,8 @@ class Driver:
         members = self.survey()
         rooted = {op for op in self._present or () if self._rooted_at(op)}
         roots = [node for node in members if op_name(node) in rooted] if rooted else []
-        return roots[::-1] if roots and self._rewrites[0].stage.fuses else roots
+        stage = self._rewrites[0].stage if roots else None
+        return roots[::-1] if stage and stage.fuses and not stage.starts_first else roots
 
     def _candidates(self, node: ir.Node) -> list[Rewrite]:
         """The rewrites that the node's op and its operands' producers do not rule out."""

@@ -10,11 +10,12 @@ import onnx_ir as ir
 from ampc.graph.edit import prune
 from ampc.graph.opset import opset_of
 from ampc.graph.query import nodes, op_name
+from ampc.rewrite.attention.rewrites import EXACT, LOOSE, wanted_opsets
 from ampc.rewrite.driver import Driver
 from ampc.rewrite.journal import Journal
 from ampc.rewrite.legalize import has_kernel, raise_for
 from ampc.rewrite.match import Scope
-from ampc.rewrite.rule import FOLD, FUSE, KERNELS, Rewrite, of_stage
+from ampc.rewrite.rule import ATTENTION, FOLD, FUSE, KERNELS, Rewrite, Stage, of_stage
 from ampc.targets import Target
 
 
@@ -33,22 +34,35 @@ def fuse_kernels(
     journal: Journal | None = None,
     kept: Mapping[ir.Node, str] | None = None,
     peaks: Mapping[str, float] | None = None,
+    spoken_for: Mapping[ir.Node, str] | None = None,
 ) -> int:
     """Likewise, for the fusions whose kernels the target has in ``dtype``."""
-    opset = opset_of(model)
-    offered = [
-        r
-        for r in of_stage(KERNELS)
-        if (r.is_standard or target.kernels is not None)
-        and all(has_kernel(target, op, max(opset, r.opset), dtype) for op in r.builds)
-    ]
+
+    def offered(stage: Stage) -> list[Rewrite]:
+        return [
+            r
+            for r in of_stage(stage)
+            if (r.is_standard or target.kernels is not None)
+            and all(has_kernel(target, op, max(opset, r.opset), dtype) for op in r.builds)
+        ]
+
+    opset, count = opset_of(model), 0
     scope = Scope(model, target=target, dtype=dtype, kept=kept or {}, peaks=peaks or {})
-    count = sum(
-        _sweep(stage, scope, may_raise_opset, journal) for stage in (of_stage(FOLD), offered)
-    )
-    if count:
-        prune(model.graph)
+    without = journal.without if journal else set()
+    scope.standard_ops = without >= beyond_the_standard()  # which is how a plan remembers it
+    for stage in (FOLD, ATTENTION, KERNELS):
+        own = replace(scope, spoken_for=spoken_for or {}) if stage is ATTENTION else scope
+        if stage is ATTENTION and may_raise_opset and not without >= {EXACT, LOOSE}:
+            raise_for(model, target, set(wanted_opsets(replace(own, memo={}))))
+        if replaced := _sweep(offered(stage), own, may_raise_opset, journal):
+            prune(model.graph)
+            count += replaced
     return count
+
+
+def beyond_the_standard() -> set[str]:
+    """The rewrites that build only ops of the runtime's own."""
+    return {r.name for stage in (ATTENTION, KERNELS) for r in of_stage(stage) if not r.is_standard}
 
 
 def _sweep(

@@ -36,6 +36,15 @@ class Scope:
     """Nodes that must stay as they are, each with the name of the safety rule that says so."""
     peaks: Mapping[str, float] = field(default_factory=dict)
     """The largest magnitude that calibration saw in each tensor, by name."""
+    spoken_for: Mapping[ir.Node, str] = field(default_factory=dict)
+    """More such nodes, each with the end of a sentence that says why."""
+    standard_ops: bool = False
+    """Whether a rewrite that has a choice of ops must take the standard's."""
+
+    def range_objection(self, value: ir.Value) -> str | None:
+        peak = self.peaks.get(name_of(value), 0.0)
+        is_large = peak * _ROOM > largest(self.dtype)
+        return f"{name_of(value)!r} reaches {peak:.3g}, near the type's limit" if is_large else None
 
 
 class Match:
@@ -135,9 +144,18 @@ class Match:
 
     def range_objection(self, value: ir.Value) -> str | None:
         """Why it must stay a tensor of its own, for the safety rules to see that it is large."""
-        peak = self.scope.peaks.get(name_of(value), 0.0)
-        is_large = peak * _ROOM > largest(self.scope.dtype)
-        return f"{name_of(value)!r} reaches {peak:.3g}, near the type's limit" if is_large else None
+        return self.scope.range_objection(value)
+
+    def extend(
+        self, nodes: Sequence[ir.Node], outputs: Sequence[ir.Value], shared: Sequence[ir.Node] = ()
+    ) -> str | None:
+        """For a check that finds more than a pattern can spell, and sees to outside readers itself.
+
+        ``nodes`` are replaced too, and ``outputs`` stood for. Returns why one must stay as it is.
+        """
+        self._found = self._found.with_nodes(shared, goes=False).with_nodes(nodes)
+        self.outputs, self.anchor = outputs, outputs[0].producer() or self.root
+        return _fixture(self)
 
     def once(self, key: Hashable, build: Callable[[], Tensor]) -> Tensor:
         """A value that this rewrite's later matches in the same graph can use too."""
@@ -185,16 +203,22 @@ def _nearby(found: Bindings) -> Iterator[ir.Value]:
 
 def objection(m: Match) -> str | None:
     """Why the match cannot be replaced: first for what holds of any rewrite, then by its check."""
+    if why := _fixture(m) or (len(m._found.nodes) > 1 and _entanglement(m)):
+        return why
+    return m.rewrite.check(m) if m.rewrite.check else None
+
+
+def _fixture(m: Match) -> str | None:
     for node in m._found.nodes or (m.root,):
         if marks.AT_INFERENCE in node.meta.data:
             return f"the {describe(node)} computes something else outside training"
         if node in m.scope.kept:
             return f"the rule {m.scope.kept[node]!r} keeps the {describe(node)} in fp32"
+        if node in m.scope.spoken_for:
+            return f"the {describe(node)} {m.scope.spoken_for[node]}"
         if marks.STOPS_GRADIENT in node.meta.data:
             return f"the {describe(node)} stops the gradient"
-    if len(m._found.nodes) > 1 and (why := _entanglement(m)):
-        return why
-    return m.rewrite.check(m) if m.rewrite.check else None
+    return None
 
 
 def _entanglement(m: Match) -> str | None:

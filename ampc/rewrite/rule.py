@@ -31,11 +31,15 @@ class Stage:
     are known outside the graph, and replaced nodes are left for the caller to prune."""
     is_optional: bool = True
     """Whether a user may leave its rewrites out."""
+    starts_first: bool = False
+    """Start from the first node even so, and have later matches share what it built."""
 
 
 FUSE = Stage("fuse", fuses=True)
 FOLD = Stage("fold", fuses=True)
 """Constants folded into weights, ahead of ``KERNELS``. Steps do not take these either."""
+ATTENTION = Stage("attention", fuses=True, starts_first=True)
+"""Attention and rotary embeddings, ahead of ``KERNELS`` and like them."""
 KERNELS = Stage("kernels", fuses=True)
 """Fusions for speed alone, into the larger kernels of a target. Steps do not take them."""
 MASKS = Stage("masks")

@@ -49,6 +49,23 @@ class Costs:
     """A kernel launch takes about as long as moving this many bytes."""
 
 
+@dataclass(frozen=True)
+class AttentionPolicy:
+    ops: tuple[str, ...] = ("Attention",)
+    """What attention may be fused into. The first that suits it is taken, or else the last."""
+    bfloat16_ops: tuple[str, ...] | None = None
+    """If they differ."""
+    head_multiple: int = 8
+    """Of a head's features. The ops have no fused kernel for other sizes."""
+    largest_head: int = 1024
+
+    def ops_for(self, dtype: ir.DataType) -> tuple[str, ...]:
+        return (self.bfloat16_ops if dtype == ir.DataType.BFLOAT16 else None) or self.ops
+
+    def takes_head(self, features: int) -> bool:
+        return features % self.head_multiple == 0 and 0 < features <= self.largest_head
+
+
 @dataclass(frozen=True, eq=False)
 class Target:
     name: str
@@ -65,6 +82,7 @@ class Target:
     """Where not, a product may need fp32 for its sums alone, and its weights stay 16-bit."""
     fusions: tuple[Fusion, ...] = ()
     """Where two cannot both be kept whole, the earlier saves more."""
+    attention: AttentionPolicy = AttentionPolicy()
     costs: Costs = Costs()
     opsets: OpsetPolicy = OpsetPolicy()
     limits: Limits = Limits()

@@ -16,6 +16,7 @@ from tests.conversion.rounding import with_rounding
 from tests.helpers import relative_error
 
 DTYPES = ("float16", "bfloat16")
+FUSING_ATTENTION = ("attention", "masked-attention")
 TOLERANCE = {"float16": 1e-2, "bfloat16": 5e-2}
 
 

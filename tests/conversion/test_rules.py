@@ -5,7 +5,14 @@ import pytest
 
 import ampc
 from ampc.precision.rules import RULES
-from tests.conversion.judging import convert, judged_error, normal, run_fp32, with_weights
+from tests.conversion.judging import (
+    FUSING_ATTENTION,
+    convert,
+    judged_error,
+    normal,
+    run_fp32,
+    with_weights,
+)
 from tests.helpers import parse
 
 # Each body computes t from h, between two products, so that placement alone would lower all of it.
@@ -99,7 +106,9 @@ MASKS = {
 def test_masks_match_fp32_even_on_a_fully_masked_row(name, dtype):
     nodes, mask, is_lowered = MASKS[name]
     model = attention(nodes, {"float32": "float"}.get(mask.dtype.name, mask.dtype.name))
-    error, result = error_of(model, {"x": normal(2, 6, 8), "given": mask}, dtype=dtype)
+    error, result = error_of(
+        model, {"x": normal(2, 6, 8), "given": mask}, dtype=dtype, without_rewrites=FUSING_ATTENTION
+    )
     assert error < {"float16": 1e-2, "bfloat16": 5e-2}[dtype]
     assert result.report.ops["MatMul"] == {dtype: 3}
     if is_lowered:
@@ -111,7 +120,8 @@ def test_a_mild_mask_keeps_the_scores_of_a_fully_masked_row(dtype):
     model = attention(
         f"{INVERTED} k = Constant<value_float = -1e4>() m = Mul(off, k) masked = Add(scores, m)"
     )
-    result, feeds = convert(model, dtype), {"x": normal(2, 6, 8), "given": PADDING}
+    result = convert(model, dtype, without_rewrites=FUSING_ATTENTION)
+    feeds = {"x": normal(2, 6, 8), "given": PADDING}
     assert result.report.ops["Softmax"] == {dtype: 1}
     assert judged_error(result.model, feeds, run_fp32(model, feeds)) < 2e-2
 

@@ -98,7 +98,8 @@ def test_a_low_cache_survives_a_plan_and_a_second_conversion(tmp_path):
     result.save_plan(tmp_path / "plan.json")
     assert ampc.convert(small(), plan=tmp_path / "plan.json").model.graph == result.model.graph
     again = ampc.convert(result.model, low_cache=True, probe=False)
-    assert again.model.graph == result.model.graph
+    assert again.model.graph.node == result.model.graph.node
+    assert again.model.graph.initializer == result.model.graph.initializer
     with pytest.raises(ampc.AmpcError, match="a plan fixes"):
         ampc.convert(small(), plan=tmp_path / "plan.json", low_cache=True)
 

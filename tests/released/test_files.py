@@ -115,7 +115,10 @@ def test_an_old_conversion_is_made_again(name, way, succeed):
         "record": ["convert", old, "--dtype", dtype, "--level", record(old)["level"]],
     }[way]
     succeed(*command, "-o", "new.onnx")
-    assert products("new.onnx") == products(old)
+    if way == "pipeline":  # it may fuse some of them now
+        assert set(products("new.onnx")) == set(products(old))
+    else:
+        assert products("new.onnx") == products(old)
     assert onnx.load("new.onnx").graph.output[0].type == onnx.load(old).graph.output[0].type
     feeds = dict(np.load(FEEDS))
     expected = run_fp32(onnx.load("encoder.onnx"), feeds)

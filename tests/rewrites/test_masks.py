@@ -1,12 +1,17 @@
 """A mask's 16-bit fill appears only where the scores are lowered, and only if they allow it."""
 
+import functools
+
 import numpy as np
 import onnx
 import pytest
 
 import ampc
-from tests.conversion.judging import convert, normal, run_fp32, run_rounded, with_weights
+from tests.conversion import judging
+from tests.conversion.judging import normal, run_fp32, run_rounded, with_weights
 from tests.helpers import parse, relative_error
+
+convert = functools.partial(judging.convert, without_rewrites=judging.FUSING_ATTENTION)
 
 LEFT_PADDED = np.array([[0, 0, 0, 1, 1, 1], [0] * 6, [1] * 6])
 FEEDS = {"x": normal(3, 6, 8), "given": LEFT_PADDED}

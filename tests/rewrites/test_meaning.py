@@ -20,7 +20,9 @@ FOR_GRADIENTS = [found.name for found in rule.of_stage(rule.GRADIENT)]
 
 def test_every_rewrite_has_an_example_and_a_near_miss():
     built_in = {name for name, found in rule.REWRITES.items() if found.is_built_in}
-    assert built_in - set(FOR_GRADIENTS) == set(EXAMPLES)
+    in_tests_of_attention = {found.name for found in rule.of_stage(rule.ATTENTION)}
+    in_tests_of_attention.add("packed-projections")
+    assert built_in - set(FOR_GRADIENTS) - in_tests_of_attention == set(EXAMPLES)
     assert all(example.hits and example.misses for example in EXAMPLES.values())
 
 

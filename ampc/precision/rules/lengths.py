@@ -16,6 +16,7 @@ from ampc.graph.tensors import FLOATS, is_constant
 from ampc.precision.rules.base import Findings, RuleContext, because, is_outer_product, rule
 from ampc.precision.rules.sums import stays_large
 from ampc.precision.sites import Site
+from ampc.rewrite.attention.marks import FITS_16_BITS
 
 _LONGER = 2**14
 """How many times longer than in calibration an axis may be: half a million, for a probe's 32."""
@@ -88,7 +89,10 @@ def _divides(site: Site) -> bool:
 
 
 def _position_biases(context: RuleContext) -> Findings:
-    """Scores that a multiple of the position is added to, as by ALiBi, up to their Softmax."""
+    """Scores that a multiple of the position is added to, as by ALiBi, up to their Softmax.
+
+    A fused attention's bias is small where it counts, once its rows' maxima are taken off.
+    """
     sources = [
         site
         for site in context.forward("Cast", *_COUNTS_UP)
@@ -101,7 +105,8 @@ def _position_biases(context: RuleContext) -> Findings:
     if not scaled:
         return
     reached = set(scaled)
-    for softmax in context.forward("Softmax"):
+    masks = [site for site in context.forward("Max") if FITS_16_BITS in site.node.meta]
+    for softmax in (*context.forward("Softmax"), *masks):
         if path := context.upstream(softmax.inputs, reached.__contains__):
             why = f"{softmax.node.name!r} reads scores that grow with the position"
             yield from because([softmax, *path], why)

@@ -4,7 +4,7 @@ from ampc.targets import fusions
 from ampc.targets.cuda.arithmetic import arithmetic
 from ampc.targets.cuda.quirks import quirk
 from ampc.targets.kernels import KernelTable
-from ampc.targets.target import Limits, OpsetPolicy, Target
+from ampc.targets.target import AttentionPolicy, Limits, OpsetPolicy, Target
 
 _KERNELS = KernelTable.of_package(__name__)
 
@@ -21,6 +21,11 @@ TARGET = Target(
         fusions.SKIP_AND_NORM,
         fusions.BIAS_AND_SOFTMAX,
         *fusions.QUICK_GELU,
+    ),
+    attention=AttentionPolicy(
+        ("com.microsoft.Attention", "com.microsoft.MultiHeadAttention", "Attention"),
+        # On an sm80 the runtime's own ops fuse nothing in bf16.
+        bfloat16_ops=("Attention", "com.microsoft.MultiHeadAttention"),
     ),
     opsets=OpsetPolicy(_KERNELS.newest_opset, raises_to_fuse=True),
     limits=Limits(

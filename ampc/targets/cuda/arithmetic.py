@@ -13,7 +13,7 @@ from ampc.graph.shapes.dims import Dims, dims_of
 from ampc.graph.shapes.reductions import count, reduced_axes, terms
 from ampc.graph.tensors import FLOAT, INT64, scalar_constant
 from ampc.targets.arithmetic import IN_FP32, Arithmetic, Holds, Kernel
-from ampc.targets.formulas import activations, norms, products, sums
+from ampc.targets.formulas import activations, attention, norms, products, sums
 
 _BLOCK, _WARP, _ROWS_PER_THREAD, _MOST_BLOCKS = 512, 32, 4, 512
 
@@ -38,6 +38,8 @@ def arithmetic(node: ir.Node) -> Arithmetic:
         return _reduction(node)
     if op in ("MatMul", "Gemm", "com.microsoft.FusedMatMul"):
         return _product(node)
+    if op in ("com.microsoft.Attention", "com.microsoft.MultiHeadAttention"):
+        return attention.arithmetic(node, attention.in_fp32, rounds_masked_scores=False)
     if op in ("ScatterND", "ScatterElements"):
         reduction = attribute(node, "reduction")
         formula = sums.scatter_add if (op, reduction) == ("ScatterND", "add") else None

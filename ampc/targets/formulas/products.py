@@ -36,7 +36,7 @@ def running_sums(k: Kernel) -> Tensor:
         product *= float(k.attribute("alpha", 1.0))
         return product if bias is None else product + bias * float(k.attribute("beta", 1.0))
     if op == "MatMul" and all(len(dims_of(factor.value) or ()) > 1 for factor in factors):
-        return _matrix_product(k, factors[0], factors[1], b.constant(1.0))
+        return term_by_term(k, factors[0], factors[1])
     squares = k.exactly(*(factor * factor for factor in factors))
     count = k.exactly(*(b.Sign(b.Abs(factor)) for factor in factors))
     total = k.exactly(*factors)
@@ -47,6 +47,10 @@ def running_sums(k: Kernel) -> Tensor:
     swallowed = total - total / b.Sqrt(1.0 + coarseness / _LEVELLING**2)
     biased = total if op == "Einsum" or k.optional(2) is None else k.exactly()
     return biased - swallowed + _noise(k, total, squares, count)
+
+
+def term_by_term(k: Kernel, left: Tensor, right: Tensor) -> Tensor:
+    return _matrix_product(k, left, right, k.wide.constant(1.0))
 
 
 def _matrix_product(k: Kernel, left: Tensor, right: Tensor, together: Tensor) -> Tensor:

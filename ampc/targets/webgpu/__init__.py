@@ -2,7 +2,7 @@
 
 from ampc.targets import fusions
 from ampc.targets.kernels import KernelTable
-from ampc.targets.target import Limits, OpsetPolicy, Target
+from ampc.targets.target import AttentionPolicy, Limits, OpsetPolicy, Target
 from ampc.targets.webgpu.arithmetic import arithmetic
 from ampc.targets.webgpu.quirks import quirk
 
@@ -23,6 +23,7 @@ TARGET = Target(
         fusions.SKIP_AND_NORM,
         *fusions.QUICK_GELU,
     ),
+    attention=AttentionPolicy(("com.microsoft.MultiHeadAttention",)),
     opsets=OpsetPolicy(_KERNELS.newest_opset, raises_to_fuse=True),
     # A shader is sure of eight storage buffers, and one of them holds the input.
     limits=Limits(split_pieces=7),

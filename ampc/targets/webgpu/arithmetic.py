@@ -8,7 +8,7 @@ from ampc.graph import ops
 from ampc.graph.query import attribute, op_name
 from ampc.graph.shapes.reductions import terms
 from ampc.targets.arithmetic import IN_FP32, Arithmetic, Holds
-from ampc.targets.formulas import activations, norms, products, sums
+from ampc.targets.formulas import activations, attention, norms, products, sums
 
 _LANES = 64
 _LONGEST_SUM = 128  # of terms that may all have one sign
@@ -56,6 +56,8 @@ def arithmetic(node: ir.Node) -> Arithmetic:
             name: attribute(node, name) for name in ("alpha", "beta") if name in node.attributes
         }
         return Arithmetic(products.running_sums, _if_long(node, _LONGEST_PRODUCT), factors)
+    if op in ("com.microsoft.Attention", "com.microsoft.MultiHeadAttention"):
+        return attention.arithmetic(node, products.term_by_term, rounds_masked_scores=True)
     if op == "AveragePool":
         holds = Holds.SUM_OF_A_MEAN | _if_long(node, _LONGEST_SUM)
         return Arithmetic(sums.window_mean, holds, {"divisor": terms(node)})
