@@ -133,10 +133,12 @@ def _warn_if_sensitive(context: Context) -> bool:
     if worst.used < _SENSITIVE:
         return False
     effect = worst.problem or f"moves by {worst.error:.2g}, where {worst.tolerance:g} is allowed"
+    remedy = "judge it by what matters in it, with --metric FILE.py:NAME"
+    if worst.scale == "metric":
+        remedy = "a --tolerance well above that lets more be lowered, and holds on other devices"
     context.warn(
         "the model is so sensitive that fp32 differs from itself: with the last bit of each "
-        f"product changed, as another device would, {worst.name!r} {effect}; "
-        "judge it by what matters in it, with --metric FILE.py:NAME"
+        f"product changed, as another device would, {worst.name!r} {effect}; {remedy}"
     )
     return True
 

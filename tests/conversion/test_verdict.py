@@ -134,6 +134,15 @@ def test_only_the_rewrite_that_breaks_the_check_is_undone(tmp_path):
     assert convert(model, plan=tmp_path / "plan.json").model == result.model
 
 
+def test_a_metric_that_fp32_cannot_meet_is_not_answered_with_advice_to_use_one():
+    def largest(reference, outputs, feeds):
+        return float(np.abs(reference["y"] - outputs["y"]).max())
+
+    report = convert(chaotic(), data={"x": normal(16, 32)}, metric=largest, max_trials=1).report
+    assert "'largest()' moves by" in said(report)
+    assert "--metric" not in said(report)
+
+
 def test_a_failure_is_not_blamed_on_sensitivity_or_a_rewrite_without_cause():
     lists = ampc.OpLists(low=["MatMul"])
     report = convert(products(8), data={"x": normal(4, 8)}, tolerance=1e-5, op_lists=lists).report
