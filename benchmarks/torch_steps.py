@@ -7,6 +7,8 @@ model. It runs in the peers' environment.
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -32,7 +34,7 @@ def build(name: str) -> nn.Module:
     return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False).eval()
 
 
-def loss_of(name: str, model: nn.Module, feeds: dict[str, torch.Tensor]) -> torch.Tensor:
+def loss_of(name: str, model: Callable[..., Any], feeds: dict[str, torch.Tensor]) -> torch.Tensor:
     labels = feeds.pop("labels")
     output = model(feeds["x"]) if name in EXPORTED else model(**feeds)[0]
     if WORKLOADS[name].loss.startswith("mse"):

@@ -33,8 +33,8 @@ EXPORTED = ("mlp", "cnn")
 """Written by torch_steps.py. The others are in the corpus."""
 
 
-def batch(name: str) -> dict[str, np.ndarray]:
-    random, shape = np.random.default_rng(0), WORKLOADS[name].batch
+def batch(name: str, shape: tuple[int, ...] = ()) -> dict[str, np.ndarray]:
+    random, shape = np.random.default_rng(0), shape or WORKLOADS[name].batch
     if name in EXPORTED:
         x = random.standard_normal(shape, np.float32)
         return {"x": x, "labels": random.integers(0, 10, shape[0])}

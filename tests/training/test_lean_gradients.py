@@ -163,3 +163,22 @@ def test_a_pointwise_convolution_of_large_images_moves_no_axis_of_them():
     for node in (node for node in step.model.graph if node.op_type == "Transpose"):
         assert list(node.attributes["perm"].value) == [0, 2, 1]  # which the runtime folds into
         assert [reader.op_type for reader in node.outputs[0].consumers()] == ["MatMul"]
+
+
+@pytest.mark.slow
+@pytest.mark.webgpu
+@pytest.mark.parametrize("target", ["webgpu", "cuda"])
+def test_webgpu_runs_the_lean_forms(target):
+    """A step for CUDA has a 16-bit cross-entropy, and a Sum that WebGPU lacks."""
+    text = f"""g (int64[b, s] x, int64[b, s] kinds) => (float[b, s, {CLASSES}] y) {{
+        e = Gather(table, x) f = Gather(types, kinds) h = Add(e, f)
+        q = MatMul(h, wq) k = MatMul(h, wk) t = Transpose<perm=[0, 2, 1]>(k) scores = MatMul(q, t)
+        p = Softmax(scores) o = MatMul(p, h) a = Gelu<approximate="tanh">(o) y = MatMul(a, head) }}"""
+    shapes = {"table": (CLASSES, 4), "types": (2, 4), "wq": (4, 4), "wk": (4, 4)}
+    model = with_weights(parse(text), **shapes, head=(4, CLASSES))
+    batch = {"x": TOKENS, "kinds": TOKENS % 2, "labels": TOKENS}
+    low = compile_step(model, loss="causal_lm:y", level="O2", target=target, init_loss_scaling=64)
+    exact = ampc.Trainer(compile_step(model, loss="causal_lm:y", level="O0"), device="cpu")
+    trainer = ampc.Trainer(low, device="webgpu")
+    assert relative_error(trainer.gradients(batch), exact.gradients(batch)) < 1e-2
+    assert trainer.step(batch).loss == pytest.approx(exact.step(batch).loss, rel=5e-3)

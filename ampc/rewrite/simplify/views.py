@@ -79,8 +79,14 @@ def scale_after_view(m: Match) -> Tensor | None:
 
 
 def is_only_a_factor(value: ir.Value) -> bool:
-    readers = value.consumers()
-    return bool(readers) and all(op_name(node) == "MatMul" for node in readers)
+    """Whether only MatMuls read it, perhaps with its last axes swapped."""
+    readers, swap = value.consumers(), _swapping(len(dims_of(value) or ()))
+    return bool(readers) and all(
+        order_of(node) == swap and is_only_a_factor(node.outputs[0])
+        if op_name(node) == "Transpose"
+        else op_name(node) == "MatMul"
+        for node in readers
+    )
 
 
 def _swap_and_view(op: Ops, x: Pattern, shape: Pattern) -> Pattern:
