@@ -17,6 +17,12 @@ from benchmarks.workloads import EXPORTED, LEARNING_RATE, WORKLOADS, batch
 from models.corpus import CORPUS
 from tests.helpers import parse
 
+ADAMW_STEPS = {
+    "minilm": ((32, 128), {"launches": 600, "traffic_mb": 8500}),
+    "distilgpt2": ((4, 256), {"launches": 660, "traffic_mb": 17500, "peak_mb": 3300}),
+}
+"""Each one's batch, and its targets."""
+
 
 def workloads(bench: Bench) -> list[str]:
     return [name for name in WORKLOADS if name in (*EXPORTED, *bench.names)]
@@ -67,8 +73,30 @@ def resnet_step(bench: Bench, name: str = "resnet50", rows: int = 32) -> dict[st
     return bench.plan(step, feeds | {"labels": np.zeros(rows, np.int64)})
 
 
+def counts_beside_pytorch(bench: Bench, result: Result) -> None:
+    rows = []
+    for name, (shape, limits) in ADAMW_STEPS.items():
+        if name not in bench.names:
+            continue
+        flags = ["--loss", WORKLOADS[name].loss, "--optimizer", "adamw", "--level", "O2"]
+        step = bench.compiled(bench.entry(name), bench.folder(name) / "adamw.O2.onnx", *flags)
+        plan = bench.plan(step, batch(name, shape))
+        peer = bench.run(bench.peer("torch_counts", name, *map(str, shape)))
+        pairs = (
+            [plan["launches"], peer.figure("ops")],
+            [plan["traffic_mb"], peer.figure("traffic_mb")],
+            [plan["peak_mb"]],
+        )
+        rows.append([f"{name}, {shape[0]} x {shape[1]}", *(joined(pair, ".0f") for pair in pairs)])
+        for key, limit in limits.items():
+            result.at_most(f"{name} with AdamW: {COUNTS[key][0]}", limit, plan[key], ".0f")
+    header = ("At O2 with AdamW, ampc / PyTorch", "Launches / ops", "Traffic, MB", "Peak, MB")
+    result.table(header, rows)
+
+
 def measure_counts(bench: Bench) -> Result:
     result = Result()
+    counts_beside_pytorch(bench, result)
     updates = {f"{count} tensors": update_counts(bench, count) for count in (10, 200)}
     added = {what: plan["launches"] for what, plan in updates.items()}
     result.at_most("Launches to unscale, check, clip, run AdamW and rescale", 60, added, ".0f")

@@ -11,7 +11,6 @@ other classes always adds up to 1, and how sure the model is becomes one fp32 nu
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -167,8 +166,9 @@ def _sum(weights: Array) -> float:
 
 def _weighted_sums(rows: Tensor, weights: Array) -> Tensor:
     """A product adds in fp32. Its factors are scaled so that 16 bits hold them, and the result."""
-    peak, count = float(np.abs(weights).max()), 2 ** math.ceil(math.log2(weights.size))
-    return _wide(rows.builder.Gemm(rows, weights[:, None] / peak, alpha=1 / count)) * (peak * count)
+    peak, count = float(np.abs(weights).max()), 1 << (weights.size - 1).bit_length()
+    means = rows.builder.Gemm(rows, weights[:, None] / peak, alpha=1 / count)
+    return _wide(means) * (peak * count)
 
 
 def _smoothed_gradient(

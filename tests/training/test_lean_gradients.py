@@ -173,7 +173,8 @@ def test_webgpu_runs_the_lean_forms(target):
     text = f"""g (int64[b, s] x, int64[b, s] kinds) => (float[b, s, {CLASSES}] y) {{
         e = Gather(table, x) f = Gather(types, kinds) h = Add(e, f)
         q = MatMul(h, wq) k = MatMul(h, wk) t = Transpose<perm=[0, 2, 1]>(k) scores = MatMul(q, t)
-        p = Softmax(scores) o = MatMul(p, h) a = Gelu<approximate="tanh">(o) y = MatMul(a, head) }}"""
+        p = Softmax(scores) o = MatMul(p, h) a = Gelu<approximate="tanh">(o)
+        y = MatMul(a, head) }}"""
     shapes = {"table": (CLASSES, 4), "types": (2, 4), "wq": (4, 4), "wk": (4, 4)}
     model = with_weights(parse(text), **shapes, head=(4, CLASSES))
     batch = {"x": TOKENS, "kinds": TOKENS % 2, "labels": TOKENS}

@@ -25,7 +25,6 @@ _FIXED = {
     **dict.fromkeys(
         ops.named("RotaryEmbedding", "RotaryEmbedding"), Arithmetic(activations.rounded_times(2))
     ),
-    "Sum": Arithmetic(sums.in_order),
     "CumSum": Arithmetic(sums.cumulative_sum, Holds.RUNNING_SUM),
     "ReduceSumSquare": Arithmetic(sums.reduction(sums.in_fp32), Holds.SQUARES),
     "Sign": Arithmetic(activations.sign_without_nan),
@@ -52,6 +51,8 @@ def arithmetic(node: ir.Node) -> Arithmetic:
         return _GELU if is_fast or produced_by(node.inputs[0], "Add") else IN_FP32
     if op == "GRU" and not attribute(node, "linear_before_reset"):  # which cuDNN does not take
         return Arithmetic(is_on_host=True)
+    if op == "Sum" and len(node.inputs) > 2:
+        return Arithmetic(sums.in_order)
     if op == "Resize" and attribute(node, "mode") == "linear":
         return Arithmetic(activations.rounded_times(4))
     return _FIXED.get(op, IN_FP32)

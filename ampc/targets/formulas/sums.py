@@ -25,8 +25,7 @@ def in_fp32(k: Kernel, rows: Tensor) -> Tensor:
 
 def in_order(k: Kernel) -> Tensor:
     """Of a Sum's operands, with each total rounded."""
-    first, *others = (k.operand(index) for index in range(len(k.node.inputs)))
-    return functools.reduce(k.low.Add, others, k.wide.Identity(first))
+    return functools.reduce(k.low.Add, map(k.operand, range(len(k.node.inputs))))
 
 
 def in_turn(k: Kernel, terms: Tensor) -> tuple[Tensor, Tensor]:
