@@ -39,9 +39,10 @@ from ampc.training.weights import Weights
 _TO_GRADIENTS: tuple[str, ...] = (
     "normalize", "loss", "fuse", "select-masks", "legalize", "backward", "simplify", "scale-loss",
     "call-back", "calibrate", "check-labels", "classify", "place", "check-gradients", "cast",
+    "recompute",
 )  # fmt: skip
 _FOR_LOWERING = ("fuse", "select-masks", "calibrate", "check-gradients")
-_ONLY_WITH = {"call-back": "callbacks", "check-labels": "data"}
+_ONLY_WITH = {"call-back": "callbacks", "check-labels": "data", "recompute": "recompute"}
 """The passes that have nothing to do without an option."""
 
 

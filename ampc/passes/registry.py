@@ -17,7 +17,7 @@ BUILT_IN = (
     "normalize", "loss", "import-training", "choose-parameters", "attach-loss", "rescale", "fuse",
     "select-masks", "legalize", "backward", "simplify", "scale-loss", "call-back", "calibrate",
     "check-labels", "measure-ranges", "classify", "place", "apply-plan", "meet-tolerance",
-    "check-gradients", "cast", "update", "clean", "finish-step", "measure",
+    "check-gradients", "cast", "recompute", "update", "clean", "finish-step", "measure",
 )  # fmt: skip
 """Each is defined in the module of its name, which is imported when the pass is first needed."""
 

@@ -114,28 +114,33 @@ class Cost(NamedTuple):
 
 def run_cost(model: ir.Model, sizes: Sizes, *, in_fp32: bool = False) -> Cost:
     """One run, with a kernel for each float node. ``in_fp32`` is as if nothing were lowered."""
+    traffic, launches = 0.0, 0
+    folded: set[ir.Value] = set()
+    for node in nodes(model.graph):
+        if _is_folded(node, folded):
+            folded.update(node.outputs)
+        elif not (in_fp32 and is_float_cast(node)):
+            moved = node_traffic(node, sizes, in_fp32=in_fp32)
+            traffic += moved
+            launches += moved > 0
+    return Cost(traffic, launches)
+
+
+def node_traffic(node: ir.Node, sizes: Sizes, *, in_fp32: bool = False) -> float:
+    """One node's share of ``Cost.traffic``."""
 
     def width(value: ir.Value) -> int:
         dtype = element_type(value)
         return 0 if dtype not in FLOATS else 2 if dtype in LOW and not in_fp32 else 4
 
-    traffic, launches = 0.0, 0
-    folded: set[ir.Value] = set()
-    for node in nodes(model.graph):
-        op = op_name(node)
-        if _is_folded(node, folded):
-            folded.update(node.outputs)
-            continue
-        is_free = op in ops.VIEWS | ops.SHAPE_READERS or op == "Constant" or subgraphs(node)
-        if is_free or (in_fp32 and is_float_cast(node)):
-            continue
-        written, read = (
-            sum(width(value) * sizes.elements(value) for value in values)
-            for values in (results(node), operands(node))
-        )
-        moved: float = written + (written if op in ops.PICKS else read)
-        if moved and op in ops.HEAVY:
-            moved = max(moved, work(node, sizes) * width(node.outputs[0]) / 4 / _PRODUCTS_PER_BYTE)
-        traffic += moved
-        launches += moved > 0
-    return Cost(traffic, launches)
+    op = op_name(node)
+    if op in ops.VIEWS | ops.SHAPE_READERS or op == "Constant" or subgraphs(node):
+        return 0
+    written, read = (
+        sum(width(value) * sizes.elements(value) for value in values)
+        for values in (results(node), operands(node))
+    )
+    moved: float = written + (written if op in ops.PICKS else read)
+    if moved and op in ops.HEAVY:
+        moved = max(moved, work(node, sizes) * width(node.outputs[0]) / 4 / _PRODUCTS_PER_BYTE)
+    return moved

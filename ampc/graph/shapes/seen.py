@@ -14,7 +14,6 @@ from ampc.graph.shapes.dims import dims_of
 from ampc.graph.shapes.size import Dim, Size, evaluate
 
 _SEEN = "ampc.sizes_seen"
-_STAND_IN = 32  # for a size that no run has shown
 _UNKNOWN_RANK = (2**8, 2**8)
 
 
@@ -24,6 +23,8 @@ class Sizes:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """Of the witnesses, by name."""
     synthetic: bool = False
+    stand_in: int = 32
+    """For a size that no run has shown."""
     _formulas: dict[Dim, int] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
@@ -54,8 +55,8 @@ class Sizes:
     def _estimate(self, dim: Dim) -> int:
         if dim not in self._formulas:
             names = dim.symbols() if isinstance(dim, Size) else ()
-            size = evaluate(dim, {name: self.symbols.get(name, _STAND_IN) for name in names})
-            self._formulas[dim] = _STAND_IN if size is None else max(size, 1)
+            size = evaluate(dim, {name: self.symbols.get(name, self.stand_in) for name in names})
+            self._formulas[dim] = self.stand_in if size is None else max(size, 1)
         return self._formulas[dim]
 
 

@@ -198,6 +198,11 @@ class ScaleLoss:
 
 
 @dataclass(frozen=True)
+class Recompute:
+    recompute: bool = _model(False, "Save memory: compute activations again for the backward pass.")
+
+
+@dataclass(frozen=True)
 class Update:
     optimizer: Any = option("adamw", "One of ampc.optim's, its name, or a table of its settings.")
     master_weight: bool = option(True, "At O2, keep fp32 weights too.", panel=precision.PANEL)
