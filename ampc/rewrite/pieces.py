@@ -36,10 +36,14 @@ class _Tree:
     branches: tuple[_Tree, ...] = ()
 
 
-def limit_pieces(model: ir.Model, limits: Limits) -> bool:
-    """Keep every Split and Concat within ``limits``. Results keep their names."""
+def limit_pieces(model: ir.Model, limits: Limits, *, on_every_axis: bool = False) -> bool:
+    """Keep every Split and Concat within ``limits``. Results keep their names.
+
+    A short axis may still upload its index, unless ``on_every_axis``.
+    """
     driver = Driver(model, [split_tree, concat_tree])
     driver.scope.memo[Limits] = limits
+    driver.scope.memo[_index_is_costly] = 0 if on_every_axis else _LONG_AXIS
     return driver.sweep() > 0
 
 
@@ -80,16 +84,16 @@ def _length(value: ir.Value, axis: int) -> int | None:
     return length if dims and isinstance(length := dims[axis], int) else None
 
 
-def _index_is_costly(whole: ir.Value, axis: int) -> bool:
-    length = _length(whole, axis)
-    return length is None or length > _LONG_AXIS or len(dims_of(whole) or ()) == 1
+def _index_is_costly(m: Match, whole: ir.Value, axis: int) -> bool:
+    length, longest = _length(whole, axis), m.scope.memo[_index_is_costly]
+    return length is None or length > longest or len(dims_of(whole) or ()) == 1
 
 
 @decomposition("concat-tree", "Concat", stage=LIMITS)
 def concat_tree(m: Match) -> Tensor | None:
     node, limits = m.root, m.scope.memo[Limits]
     pieces, axis, most = operands(node), attribute(node, "axis"), limits.uneven_concat_pieces
-    if most is None or len(pieces) <= most or not _index_is_costly(node.outputs[0], axis):
+    if most is None or len(pieces) <= most or not _index_is_costly(m, node.outputs[0], axis):
         return None
     b = m.b
 
@@ -110,7 +114,7 @@ def split_tree(m: Match) -> list[Tensor] | None:
     is_even = len(set(sizes)) == 1 and (is_known or operand(node, 1) is None)
     uneven = even = limits.split_pieces or count
     later: list[int] = []
-    if limits.uneven_split_pieces and _index_is_costly(whole, axis):
+    if limits.uneven_split_pieces and _index_is_costly(m, whole, axis):
         even = min(even, limits.even_split_pieces or even)
         uneven = min(uneven, limits.uneven_split_pieces)
         # Only a Split of the last axis does without an index, so later axes are merged into it.

@@ -26,6 +26,10 @@ class Device:
     """0 leaves the choice to ONNX Runtime."""
     reuses_memory: bool = True
     """If not, the CPU frees each tensor at once: runs are slower, and their peak is lower."""
+    is_pooled: bool = False
+    """Whether sessions take turns with one pool of working memory, as a Trainer's do."""
+    captures: bool = False
+    """Whether a session records its runs as CUDA Graphs, and replays them."""
 
     @property
     def emulates(self) -> bool:

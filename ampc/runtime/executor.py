@@ -21,14 +21,22 @@ from ampc.runtime.session import open_session, runtime_errors
 
 class Executor:
     def __init__(
-        self, model: ir.Model, device: Device, what: str, seed: int = 0, *, as_written: bool = False
+        self,
+        model: ir.Model,
+        device: Device,
+        what: str,
+        seed: int = 0,
+        *,
+        as_written: bool = False,
+        fed: Mapping[str, Buffer] | None = None,
     ) -> None:
         """Takes ``model`` over. ``what`` names a run in errors.
 
-        ``as_written`` leaves the model as it is: it is neither emulated nor optimized.
+        ``as_written`` leaves the model as it is: it is neither emulated nor optimized. ``fed``
+        holds inputs that ``run_bound`` supplies by itself.
         """
-        self.what = what
-        self.inputs = list(model.graph.inputs)
+        self.what, self._always_fed = what, dict(fed or {})
+        self.inputs = [value for value in model.graph.inputs if value.name not in self._always_fed]
         self.input_names = frozenset(map(name_of, self.inputs))
         self.output_names = tuple(map(name_of, model.graph.outputs))
         self.is_random = seed_random_ops(model, seed)
@@ -59,8 +67,15 @@ class Executor:
         inputs: Mapping[str, Buffer | Array],
         outputs: Mapping[str, Buffer],
         fetch: Sequence[str] = (),
+        capture: int | None = None,
     ) -> dict[str, Array]:
-        """Fill ``outputs`` on the device, and bring only ``fetch`` to the host."""
+        """Fill ``outputs`` on the device, and bring only ``fetch`` to the host.
+
+        On a device that captures, ``capture`` numbers the CUDA Graph of these very buffers.
+        """
+        options = ort.RunOptions()
+        if capture is not None:
+            options.add_run_config_entry("gpu_graph_id", str(capture))
         with runtime_errors(self.what):
             binding = self._session.io_binding()
             for name in fetch:
@@ -72,10 +87,11 @@ class Executor:
                 for name, item in inputs.items()
                 if name in self.input_names
             }
+            bound |= {name: buffer.value for name, buffer in self._always_fed.items()}
             for name, value in bound.items():
                 binding.bind_ortvalue_input(name, value)
             binding.synchronize_inputs()
-            self._session.run_with_iobinding(binding)
+            self._session.run_with_iobinding(binding, options)
             fetched = binding.get_outputs() if fetch else ()
             return {name: fetched[index].numpy().copy() for index, name in enumerate(fetch)}
 

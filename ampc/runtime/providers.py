@@ -58,12 +58,14 @@ def start(model: bytes | str, device: str, options: Any, settings: Mapping[str, 
     return session
 
 
-def _trivial_session(device: str, settings: Mapping[str, str], dtype: int) -> Any:
+def trivial_session(
+    device: str, settings: Mapping[str, str], dtype: int = TensorProto.FLOAT, options: Any = None
+) -> Any:
     x, y = (helper.make_tensor_value_info(name, dtype, [1]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", [x], [y])
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
     ort.set_default_logger_severity(FATAL_ONLY)
-    options = ort.SessionOptions()
+    options = options or ort.SessionOptions()
     options.log_severity_level = FATAL_ONLY
     return start(model.SerializeToString(), device, options, settings)
 
@@ -104,7 +106,7 @@ def cuda_obstacle(index: int = 0) -> str | None:
 
 def _starts_on_cuda(index: int) -> bool:
     try:
-        _trivial_session("cuda", {"device_id": str(index)}, TensorProto.FLOAT)
+        trivial_session("cuda", {"device_id": str(index)})
     except Exception:
         return False
     return True
@@ -137,7 +139,7 @@ def webgpu_has_gpu() -> bool:
 def webgpu_anchor() -> Any:
     """A session that lives as long as the process: tensors on WebGPU need one to belong to."""
     with _stderr_dropped():  # Dawn writes notes on the adapter's limits there
-        return _trivial_session("webgpu", {}, TensorProto.FLOAT16)
+        return trivial_session("webgpu", {}, TensorProto.FLOAT16)
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from ampc.graph.io.save import stored_bytes, to_proto, write_model
 from ampc.runtime import providers
 from ampc.runtime.cpu_kernels import with_cpu_kernels
 from ampc.runtime.devices import Device
+from ampc.runtime.pool import join_pool
 from ampc.support.errors import AmpcError, one_line
 
 _IN_MEMORY_LIMIT = 64 * 2**20
@@ -48,14 +49,23 @@ def open_session(model: ir.Model, device: Device, *, as_written: bool = False) -
     options.enable_cpu_mem_arena = device.reuses_memory
     if as_written:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    is_frugal = device.is_pooled or device.captures
+    if as_written or is_frugal:
         # The default order puts off a tensor's last reader, and so keeps every tensor alive.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if is_frugal:
+        # Planned reuse holds a buffer until the next tensor of its shape, however far off that is.
+        options.enable_mem_reuse = False
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     if device.name == "cuda":
         # Turning TF32 off also takes the tensor cores from 16-bit convolutions.
         settings = {"device_id": str(device.index), "use_tf32": str(int(not as_written))}
+        settings["enable_cuda_graph"] = str(int(device.captures))
     model = with_cpu_kernels(model) if device.name == "cpu" else model
     with runtime_errors("ONNX Runtime cannot load the model"):
+        if device.is_pooled:
+            join_pool(options, device.name, device.index)
         if stored_bytes(model) <= _IN_MEMORY_LIMIT:
             serialized = to_proto(model).SerializeToString()
             return providers.start(serialized, device.name, options, settings)

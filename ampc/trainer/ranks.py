@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 import numpy as np
 import onnx_ir as ir
 
-from ampc.graph.tensors import Array, convert_array
+from ampc.graph.tensors import Array
+from ampc.runtime.casts import cast_into
 from ampc.support.errors import AmpcError, one_line
 
 T = TypeVar("T")
 
 _LAUNCHER_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
-_MESSAGE_ELEMENTS = 2**24  # bounds the temporaries, and keeps counts within MPI's 32 bits
+_MESSAGE_ELEMENTS = 2**19  # so that the temporaries stay in the cache
 
 
 class JobError(AmpcError):
@@ -81,20 +82,37 @@ class Ranks:
         """Replace a contiguous array with the sum of each rank's times its share.
 
         MPI has no 16-bit sum, and may add in another order on each rank. So each rank sums one
-        shard in fp32 and all collect the results, which leaves them the same bits.
+        shard in fp32 and all collect the results, which leaves them the same bits. The array
+        is read once and written once.
         """
+        longest = -(-min(array.size, _MESSAGE_ELEMENTS) // self.size) * self.size
+        sent, received = np.zeros((2, longest), wire.numpy())
+        widened = np.empty(longest, array.dtype)
+        is_narrow = wire.numpy() != array.dtype
+        # A rank without rows holds stale numbers, and 0 * inf is NaN.
+        counted = slice(None) if all(shares) else np.flatnonzero(shares)
+        weights = np.array(shares, array.dtype)[counted]
         for part in _messages(array):
-            outgoing = np.zeros((self.size, -(-part.size // self.size)), wire.numpy())
-            outgoing.reshape(-1)[: part.size] = convert_array(part, wire)
-            incoming = np.empty_like(outgoing)
-            self.comm.Alltoall(outgoing.view(np.uint8), incoming.view(np.uint8))
-            total = np.zeros(outgoing.shape[1], array.dtype)
-            with np.errstate(over="ignore", invalid="ignore"):
-                for share, shard in zip(shares, incoming, strict=True):
-                    if share:  # a rank without rows holds stale numbers, and 0 * inf is NaN
-                        total += share * shard.astype(total.dtype)
-            self.comm.Allgather(convert_array(total, wire).view(np.uint8), outgoing.view(np.uint8))
-            part[:] = outgoing.reshape(-1)[: part.size]
+            length = -(-part.size // self.size) * self.size
+            is_sent_as_it_is = length == part.size and not is_narrow
+            message, shards = part if is_sent_as_it_is else sent[:length], received[:length]
+            if not is_sent_as_it_is:
+                cast_into(message[: part.size], part)
+            self.comm.Alltoall(self._by_rank(message), self._by_rank(shards))
+            if is_narrow:
+                cast_into(widened[:length], shards)
+            terms = (widened[:length] if is_narrow else shards).reshape(self.size, -1)
+            total = np.einsum("r,rn->n", weights, terms[counted])
+            if is_narrow:
+                cast_into(shards[: total.size], total)
+                total = shards[: total.size]
+            self.comm.Allgather(total.view(np.uint8), self._by_rank(message))
+            if not is_sent_as_it_is:
+                cast_into(part, message[: part.size])
+
+    def _by_rank(self, message: Array) -> Array:
+        """Its bytes, with a row for each rank."""
+        return message.view(np.uint8).reshape(self.size, -1)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

@@ -60,14 +60,14 @@ def fitted(model: ir.Model, device: Device) -> ir.Model:
 def whole_step(step: Step) -> ir.Model:
     manifest = step.manifest
     outputs = (manifest.loss, manifest.found_inf, manifest.grad_norm, *manifest.state.values())
-    return _with_verdict(_ungated(step.cut(filter(None, outputs)), manifest), manifest)
+    return with_verdict(_ungated(step.cut(filter(None, outputs)), manifest), manifest)
 
 
 def update_half(step: Step) -> ir.Model:
-    return _with_verdict(_ungated(step.update_graph(), step.manifest), step.manifest)
+    return with_verdict(_ungated(step.update_graph(), step.manifest), step.manifest)
 
 
-def _with_verdict(model: ir.Model, manifest: Manifest) -> ir.Model:
+def with_verdict(model: ir.Model, manifest: Manifest) -> ir.Model:
     """Add the output ``VERDICT``, in place of the outputs that only it needs."""
     graph, b = model.graph, Builder(model, prefix=VERDICT)
     named = values_by_name(graph)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,24 +24,31 @@ from ampc.runtime.buffers import Buffer
 from ampc.runtime.devices import resolve_device
 from ampc.runtime.emulate import holds_low
 from ampc.runtime.executor import Executor
+from ampc.runtime.pool import trim_pool
 from ampc.step import checkpoint
 from ampc.step.checkpoint import Checkpoint, Progress, checkpoint_file
 from ampc.step.manifest import CAUSAL_LM, STOP_UPDATE
 from ampc.step.step import Step
 from ampc.support.errors import AmpcError, AmpcWarning, require_count, require_number
-from ampc.support.files import PathLike
-from ampc.support.settings import TARGETS, choose
+from ampc.support.files import PathLike, signals_deferred
+from ampc.support.settings import TARGETS, choose, choose_device
 from ampc.trainer import prediction, step_graphs
 from ampc.trainer.averaging import Average, Part, mean_loss
 from ampc.trainer.batches import Batches, each_batch, prepared, row_count
 from ampc.trainer.export import trained_model
 from ampc.trainer.fp32_evaluation import fp32_evaluation
+from ampc.trainer.frozen import FrozenWeights
+from ampc.trainer.in_place import InPlace
 from ampc.trainer.labels import LabelChecks, shape_graph
 from ampc.trainer.overflow import diagnose
 from ampc.trainer.ranks import Ranks
+from ampc.trainer.replay import Replay, require_replayable
 from ampc.trainer.step_graphs import VERDICT
+from ampc.training.optim.optimizers import require_flag
 
 Buffers = dict[str, Buffer]
+_Run = tuple[float, dict[str, Array], Feeds]
+"""The loss, what else was fetched, and the inputs that a model's own update may read."""
 
 _IN_FP32 = "the evaluation in fp32"
 _PREDICTION_IN_FP32 = "the prediction in fp32"
@@ -79,10 +88,12 @@ class _Snapshot:
 
     current: Buffers
     spare: Buffers
-    """What a step writes to: ONNX Runtime cannot safely write over its own inputs."""
+    """What a step writes to. It is the current buffer only where that is known to be safe."""
     progress: Progress
     loss_scale: float
     learning_rate: float | None
+    is_whole: bool = True
+    """False while state is being written over, and for good if that fails."""
 
 
 class Trainer:
@@ -92,7 +103,8 @@ class Trainer:
     other random ops. With ``comm``, an mpi4py communicator, each rank feeds its own rows, and all
     must call ``step``, ``evaluate``, ``save`` and ``load`` together. ``target``, by default the
     step's, is the runtime whose device ``auto`` looks for, that the CPU emulates, and that
-    ``export`` converts for.
+    ``export`` converts for. ``cuda_graph`` records the step at the first batch's shapes, and then
+    replays it with one launch.
     """
 
     def __init__(
@@ -104,6 +116,7 @@ class Trainer:
         seed: int = 0,
         comm: Any = None,
         target: str | None = None,
+        cuda_graph: bool = False,
     ) -> None:
         self._ranks = Ranks(comm)
         with self._ranks.together():
@@ -118,9 +131,9 @@ class Trainer:
             self.target = choose("target", target or self._manifest.target, TARGETS)
             is_low, ranks = holds_low(self._step.model), self._ranks
             dtype = self._manifest.dtype if is_low else "float16"  # which every device has
-            self._device = resolve_device(
-                device, self.target, dtype, ranks.local_rank, ranks.local_size
-            )
+            found = resolve_device(device, self.target, dtype, ranks.local_rank, ranks.local_size)
+            self._device = dataclasses.replace(found, is_pooled=True)
+            weakref.finalize(self, trim_pool, found.name, found.index).atexit = False
             self.device = self._device.name
             self._data_inputs = self._step.data_inputs
             self._said: set[str] = set()
@@ -128,7 +141,12 @@ class Trainer:
             self._kept_on_overflow = step_graphs.kept_on_overflow(self._manifest)
             self.emulated = self._device.emulates and is_low
             self.schedule = self._step.schedule if schedule is None else schedule
-            current, spare = self._allocate(), self._allocate()
+            self._replays = require_flag("cuda_graph", cuda_graph) and self._can_replay(device)
+            self._in_place = None if self._replays else InPlace.of(self._step, self._device)
+            self._frozen = FrozenWeights(self._device)
+            current = self._allocate(self._step.state)
+            overwritten = self._in_place.overwritten if self._in_place else ()
+            spare = current | self._allocate(name for name in current if name not in overwritten)
             for name, tensor in self._step.state.items():
                 current[name].write(tensor.numpy())
             self._begin(current, spare, Progress(seed=int(seed)))
@@ -198,18 +216,28 @@ class Trainer:
         rate = self.learning_rate
         if rate is not None and rate != self._now.learning_rate:
             self._write_rate(rate)
-        manifest, now = self._manifest, self._now
+        manifest, now, in_place = self._manifest, self._whole(), self._in_place
         outputs = {manifest.state[name]: buffer for name, buffer in now.spare.items()}
+        applied = {}
+        if in_place is not None:
+            names = (manifest.state[name] for name in in_place.applied)
+            applied = {name: outputs.pop(name) for name in names}
+            outputs |= self._handed_over
         if self._ranks.size == 1 and isinstance(feeds, Mapping):
-            executor = self._executor("the step", step_graphs.whole_step)
-            inputs = now.current | self._prepared(feeds, self._data_inputs)
-            fetched = executor.run_bound(inputs, outputs, [manifest.loss, VERDICT])
-            loss = float(fetched[manifest.loss].item())
+            loss, fetched, fed = self._at_once(feeds, outputs)
         else:
-            loss, fetched = self._in_halves(feeds, outputs)
+            loss, fetched, fed = self._in_halves(feeds, outputs)
         overflowed, norm, loss_scale = fetched[VERDICT].tolist()
         found_inf = bool(overflowed)
-        self._advance(found_inf, loss_scale)
+        if in_place is None or found_inf:
+            self._advance(found_inf, loss_scale)
+        else:
+            executor = self._executor("the optimizer", in_place.second_part)
+            with self._writing_over():
+                executor.run_bound(
+                    now.current | fed | self._average.means | self._handed_over, applied
+                )
+                self._advance(found_inf, loss_scale)
         grad_norm = None if manifest.grad_norm is None else math.inf if found_inf else norm
         return Outcome(loss, loss * now.loss_scale, found_inf, loss_scale, rate, grad_norm)
 
@@ -229,7 +257,7 @@ class Trainer:
         if not tensors:
             raise AmpcError("the step does not record which tensors are its gradients")
         executor = self._executor("the gradients", lambda step: step.cut(tensors))
-        inputs = self._now.current | self._prepared(feeds, self._data_inputs)
+        inputs = self._whole().current | self._prepared(feeds, self._data_inputs)
         fetched = executor.run_bound(inputs, {}, tensors)
         return {name: parameters[name].view(fetched[s.tensor], s) for name, s in spans.items()}
 
@@ -275,7 +303,7 @@ class Trainer:
             for given in each_batch(feeds):
                 batch = self._prepared(given, inputs)
                 fetched = executor.run_bound(
-                    self._now.current | batch, {}, [*self._summary, *extra]
+                    self._whole().current | batch, {}, [*self._summary, *extra]
                 )
                 parts.append(self._part(fetched, batch))
                 hits += fetched.get(step_graphs.HITS, 0)
@@ -325,18 +353,18 @@ class Trainer:
         """Go on from a checkpoint, and return its notes. One that is refused changes nothing."""
         now, ranks, progress = self._now, self._ranks, self._now.progress
         with ranks.together():
-            if ranks.leads:  # the others may be on machines that do not have the file
-                stored = Checkpoint(checkpoint_file(path), self._step)
-                progress = stored.progress
-                for name, array in stored.state():
+            # The others may be on machines that do not have the file.
+            stored = Checkpoint(checkpoint_file(path), self._step) if ranks.leads else None
+        with self._writing_over() if self._in_place else contextlib.nullcontext():
+            with ranks.together():
+                for name, array in stored.state() if stored else ():
                     now.spare[name].write(array)
-        if ranks.size > 1:
-            for buffer in now.spare.values():
+            for buffer in now.spare.values() if ranks.size > 1 else ():
                 array = buffer.read()
                 ranks.broadcast(array)
                 buffer.write(array)
-        progress = ranks.from_leader(progress)
-        self._begin(now.spare, now.current, progress)
+            progress = ranks.from_leader(stored.progress if stored else progress)
+            self._begin(now.spare, now.current, progress)
         return progress.notes
 
     def _trained_model(self, source: ModelSource | None) -> ir.Model:
@@ -350,15 +378,36 @@ class Trainer:
             name: convert_array(self._read(name), self._step.state[name].dtype) for name in needed
         }
 
-    def _allocate(self) -> Buffers:
-        return {
-            name: Buffer(self._device, tensor.dtype, tensor.shape.numpy())
-            for name, tensor in self._step.state.items()
-        }
+    def _allocate(self, names: Iterable[str]) -> Buffers:
+        starts = {name: self._step.state[name] for name in names}
+        return {n: Buffer(self._device, t.dtype, t.shape.numpy()) for n, t in starts.items()}
+
+    def _can_replay(self, device: str) -> bool:
+        if self._ranks.size > 1:
+            raise AmpcError("cuda_graph needs a single rank: the gradients cross through the host")
+        require_replayable(self._step.model)
+        if self.device != "cuda" and choose_device(device) != "auto":
+            raise AmpcError(f"cuda_graph needs the device cuda, not {self.device}")
+        if self.device != "cuda":
+            self._say_once(f"cuda_graph does nothing on {self._device.title}")
+        return self.device == "cuda"
+
+    @contextlib.contextmanager
+    def _writing_over(self) -> Iterator[None]:
+        """Ctrl-C waits for the block, which must end by replacing the snapshot."""
+        with signals_deferred():
+            self._now = dataclasses.replace(self._now, is_whole=False)
+            yield
+
+    def _whole(self) -> _Snapshot:
+        if not self._now.is_whole:
+            raise AmpcError("an earlier failure left the state half written; load a checkpoint")
+        return self._now
 
     def _begin(self, current: Buffers, spare: Buffers, progress: Progress) -> None:
         scale, rate = self._manifest.loss_scale, self._manifest.learning_rate
         self._executors: dict[str, Executor] = {}  # opened anew, with seeds that suit this step
+        self._replay: Replay | None = None
         self._now = _Snapshot(
             current,
             spare,
@@ -384,18 +433,45 @@ class Trainer:
             key = repr((self.seed, self.steps, self._ranks.rank, what)).encode()
             seed = int.from_bytes(hashlib.sha256(key).digest()[:4], "little")
             model = step_graphs.fitted(cut(self._step), self._device)
-            self._executors[what] = Executor(model, self._device, f"running {what}", seed)
+            fed = {} if what in (_IN_FP32, _PREDICTION_IN_FP32) else self._frozen.taken_from(model)
+            self._executors[what] = Executor(model, self._device, f"running {what}", seed, fed=fed)
         return self._executors[what]
 
     @functools.cached_property
     def _average(self) -> Average:
         return Average(self._step, self._device)
 
-    def _in_halves(self, feeds: Batches, outputs: Buffers) -> tuple[float, dict[str, Array]]:
+    @functools.cached_property
+    def _handed_over(self) -> Buffers:
+        scalars = self._in_place.scalars if self._in_place else {}
+        return {name: Buffer(self._device, v.dtype or FLOAT, ()) for name, v in scalars.items()}
+
+    def _at_once(self, feeds: Mapping[str, Any], outputs: Buffers) -> _Run:
+        batch, state = self._prepared(feeds, self._data_inputs), self._now.current
+        if self._replays and self._replay is None:
+            self._replay = Replay(self._step, self._device, batch, self._frozen)
+        if self._replay is not None and self._replay.takes(batch):
+            fetched = self._replay.run(state, batch, outputs)
+        else:
+            if self._replays:
+                self._say_once("cuda_graph replays only batches of the first one's shapes")
+            if self._in_place is None:
+                executor = self._executor("the step", step_graphs.whole_step)
+            else:
+                executor = self._executor("the step", self._in_place.first_part)
+                outputs = outputs | self._average.means
+            fetched = executor.run_bound(state | batch, outputs, [self._manifest.loss, VERDICT])
+        return float(fetched[self._manifest.loss].item()), fetched, batch
+
+    def _in_halves(self, feeds: Batches, outputs: Buffers) -> _Run:
         parts, settings, state = [], {}, self._now.current
+        if self._replays:
+            self._say_once("cuda_graph does not replay micro-batches")
         with self._ranks.together():
             average, first = self._average, self._executor("a micro-batch", Step.gradient_graph)
-            second = self._executor("the update", step_graphs.update_half)
+            update = self._in_place.verdict_part if self._in_place else step_graphs.update_half
+            second = self._executor("the update", update)
+            wanted = self._in_place.inputs if self._in_place else second.input_names
             average.reset()
             for given in each_batch(feeds):
                 batch = self._prepared(given, self._data_inputs)
@@ -403,7 +479,7 @@ class Trainer:
                 parts.append(self._part(fetched, batch))
                 average.take(parts[-1][1])
                 # A model's own update may read inputs, such as its learning rate.
-                settings = {name: batch[name] for name in batch if name in second.input_names}
+                settings = {name: batch[name] for name in batch if name in wanted}
         gathered = self._ranks.gather((parts, settings))
         with_rows = [(own, settings) for own, settings in gathered if own]
         if not with_rows:
@@ -413,7 +489,7 @@ class Trainer:
         if self._ranks.size > 1:
             average.join(self._ranks, [own for own, _ in gathered])
         fetched = second.run_bound(state | average.means | with_rows[0][1], outputs, [VERDICT])
-        return mean_loss([part for own, _ in with_rows for part in own]), fetched
+        return mean_loss([part for own, _ in with_rows for part in own]), fetched, with_rows[0][1]
 
     @property
     def _summary(self) -> list[str]:
@@ -443,7 +519,7 @@ class Trainer:
             warnings.warn(message, AmpcWarning, stacklevel=4)
 
     def _read(self, name: str) -> Array:
-        return self._now.current[name].read()
+        return self._whole().current[name].read()
 
     def _rate_input(self) -> str:
         if self._manifest.learning_rate is None:
