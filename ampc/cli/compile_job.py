@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import warnings
 from collections import defaultdict
@@ -15,6 +16,7 @@ from ampc.api.decorate import decorate, finished_step
 from ampc.api.result import execute, sources_of
 from ampc.cli.common import print_json, status_line
 from ampc.cli.compile_settings import read_settings
+from ampc.data.feeds import Feeds, read_batches
 from ampc.report.terminal import say, show_table, show_warnings
 from ampc.report.text import show_report
 from ampc.step.manifest import GOOD_STEPS
@@ -48,17 +50,39 @@ def run(flags: Mapping[str, Any]) -> None:
         step.save(output)
         for path in extras:
             result.save_report(path)
+    batch = _first_batch(step, for_minimize.get("data"))
+    peak = step.peak_memory(batch)
     if flags["as_json"]:
-        print_json({"output": str(output), **_summary(step, output), **step.report.to_dict()})
+        summary = {**_summary(step, output), "peak_bytes": peak}
+        print_json({"output": str(output), **summary, **step.report.to_dict()})
     else:
         _show_parameters(step)
         for line in _lines(step):
             say(line)
+        if peak is not None:
+            say(_memory_line(peak, batch))
         show_report(step.report)
         say(f"wrote     {', '.join(map(str, written))}")
     if not step.report.passed:
         say("error: the gradient is not within the tolerance", stderr=True)
         raise typer.Exit(1)
+
+
+def _first_batch(step: Step, data: Any) -> Feeds:
+    """Empty without data that fits. Data for compiling need not hold the labels."""
+    labels = step.manifest.objective and step.manifest.objective.labels
+    inputs = step.data_inputs
+    for wanted in (inputs, [value for value in inputs if value.name != labels]) if data else ():
+        with contextlib.suppress(AmpcError):
+            return next(read_batches(data, wanted))
+    return {}
+
+
+def _memory_line(peak: int, batch: Feeds) -> str:
+    shape = next((item.shape for item in batch.values() if getattr(item, "shape", ())), ())
+    where = f", with a batch of {' x '.join(map(str, shape))}" if shape else ""
+    megabytes = f"{peak / 1e6:,.0f}" if peak >= 1e7 else f"{peak / 1e6:.2g}"
+    return f"memory    about {megabytes} MB at the peak of training on a GPU{where}"
 
 
 def _summary(step: Step, output: Path) -> dict[str, Any]:

@@ -92,6 +92,9 @@ def command(
         str | None,
         typer.Option(help="cuda, webgpu or onnx: to emulate and export for (the step's)."),
     ] = None,
+    cuda_graph: Annotated[
+        bool | None, typer.Option(help="On CUDA, replay each step with one launch (off).")
+    ] = None,
     as_json: common.AsJson = False,
 ) -> None:
     """Train with a compiled step. Under mpiexec, the ranks share each batch."""
@@ -126,6 +129,7 @@ def command(
                     seed=seed,
                     eval_every=eval_every,
                     use_fp16_test=use_fp16_test,
+                    cuda_graph=cuda_graph,
                     keep_best=keep_best,
                     patience=patience,
                     monitor=monitor,

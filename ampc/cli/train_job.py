@@ -111,7 +111,14 @@ def _train(
             _check_writable(list(filter(None, written)), list(filter(None, [*read, files.config])))
             if files.checkpoint:
                 held.enter_context(sole_use_of(files.checkpoint))
-    trainer = Trainer(step, device, seed=settings.seed or 0, comm=ranks.comm, target=target)
+    trainer = Trainer(
+        step,
+        device,
+        seed=settings.seed or 0,
+        comm=ranks.comm,
+        target=target,
+        cuda_graph=settings.cuda_graph,
+    )
     loop = Loop(
         trainer,
         step,

@@ -19,6 +19,8 @@ def run(context: Context, options: Recompute) -> bool:
     if context.holds(facts.UPDATE):
         raise AmpcError("the pass 'recompute' must come before 'update'")
     model, draft = context.model, context.get(facts.GRADIENTS)
+    if draft.recomputes:
+        return False
     fixed = {*draft.parameters, *draft.state, *filter(None, [draft.scale])}
     joint = Joint(model.graph, values_by_name(model.graph)[draft.loss], fixed)
     choice = choose(joint)
@@ -26,6 +28,7 @@ def run(context: Context, options: Recompute) -> bool:
         context.note("nothing is recomputed: no choice would lower the peak by much")
         return False
     rebuild(model, joint, choice)
+    draft.recomputes = True
     segments = len(set(repeated.values()))
     context.note(
         f"the backward pass repeats {len(repeated)} of {len(joint.forward)} forward nodes, "

@@ -197,6 +197,8 @@ class Manifest:
     lora: Adapters | None = None
     empty_cache: dict[str, str] = field(default_factory=dict)
     """A decoder's cache, which the step does without: each such input, and its output."""
+    recomputes: bool = False
+    """Whether the backward pass computes forward tensors again."""
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}

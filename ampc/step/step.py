@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -20,12 +22,14 @@ from ampc.graph.io.load import SOURCES, ModelSource, load_model
 from ampc.graph.io.save import output_files, to_proto, to_skeleton, write_model
 from ampc.graph.normalize import normalize
 from ampc.graph.query import name_of, nodes, values, values_by_name
+from ampc.graph.shapes.declared import sizes_unnamed
 from ampc.graph.shapes.dims import static_dims
 from ampc.graph.tensors import FLOAT, SMALL, Array, convert_array, retyped
 from ampc.graph.verify import verify
 from ampc.precision.record import read_record
 from ampc.step import forward, schedules
 from ampc.step.manifest import METADATA_KEY, Manifest
+from ampc.step.peak import expected_peak
 from ampc.step.state_file import raw_bytes, read_tensors, write_tensors
 from ampc.support.errors import AmpcError, AmpcWarning, listing
 from ampc.support.files import PathLike, writing
@@ -62,7 +66,21 @@ class Step:
         return [value for value in self.model.graph.inputs if value.name not in self.state]
 
     def to_proto(self) -> onnx.ModelProto:
-        return to_proto(self.model)
+        with self._as_written():
+            return to_proto(self.model)
+
+    def peak_memory(self, batch: Mapping[str, Any]) -> int | None:
+        """The bytes that a Trainer is expected to hold on a GPU, for batches shaped like this one.
+
+        None if it lacks an input whose sizes matter.
+        """
+        shapes = {name: np.shape(item) for name, item in batch.items()}
+        return expected_peak(self.model, self.manifest, shapes)
+
+    def _as_written(self) -> contextlib.AbstractContextManager[None]:
+        """ONNX Runtime holds a freed buffer for the next tensor that is declared to have its shape,
+        however far off, which would undo much of what recomputing saves."""
+        return sizes_unnamed(self.model) if self.manifest.recomputes else contextlib.nullcontext()
 
     def files(self, path: PathLike) -> list[Path]:
         """What ``save`` writes: the state, external data if there is any, and the graph."""
@@ -78,7 +96,8 @@ class Step:
         metadata = {_FINGERPRINT: manifest.fingerprint, METADATA_KEY: manifest.to_json()}
         with writing(*files, inputs=self.model.meta.get(SOURCES, ())) as streams:
             write_tensors(streams[0], self.state, metadata)
-            write_model(self.model, files[1:], streams[1:])
+            with self._as_written():
+                write_model(self.model, files[1:], streams[1:])
 
     @classmethod
     def load(cls, path: PathLike) -> Step:

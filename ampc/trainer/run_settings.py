@@ -37,6 +37,7 @@ class RunSettings:
     patience: int | None = None
     monitor: str | None = None
     checkpoint_every: int = 500
+    cuda_graph: bool = False
     lr: float | None = None
     schedule: str | None = None
     warmup_steps: int | None = None
@@ -49,7 +50,7 @@ class RunSettings:
         for name in ("steps", "seed", *_COUNTS):
             if getattr(self, name) is not None:
                 require_count(name.replace("_", "-"), getattr(self, name), int(name in _COUNTS))
-        for name in ("shuffle", "use_fp16_test", "keep_best"):
+        for name in ("shuffle", "use_fp16_test", "keep_best", "cuda_graph"):
             if not isinstance(given := getattr(self, name), bool | None):
                 raise AmpcError(f"{name} must be true or false, not {given!r}")
         if not isinstance(self.monitor, str | None):

@@ -277,7 +277,7 @@ class Trainer:
         own = {value.name: value for value in self._data_inputs}
         fed = [own.get(v.name, v) for v in executor.inputs if v.name not in self._now.current]
         batch = prepared(feeds, fed, self._manifest)
-        return executor.run_bound(self._now.current | batch, {}, names)
+        return executor.run_bound(self._whole().current | batch, {}, names)
 
     @functools.cached_property
     def _output_names(self) -> list[str]:

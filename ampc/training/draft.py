@@ -57,3 +57,4 @@ class Draft:
     scale: str | None = None
     """The input that the gradients are multiplied by."""
     master_grad: bool = False
+    recomputes: bool = False

@@ -48,6 +48,7 @@ def finish_step(step: Step, draft: Draft) -> None:
         model_id=forward.identity(draft.forward, changing, digests | _adapter_scale(draft)),
         source=draft.source and Path(draft.source).name,
         frozen=frozen,
+        recomputes=draft.recomputes,
         lora=_adapters(draft),
         empty_cache=draft.empty_cache,
         paths={name: o.paths for name, o in origins.items() if o and o.paths not in ((), (name,))},

@@ -25,7 +25,7 @@ def counts_of_steps(network):
     return found, len(reference.feeds)
 
 
-@pytest.mark.parametrize("network", ["conv", "transformer"])
+@pytest.mark.parametrize("network", [pytest.param("conv", marks=pytest.mark.slow), "transformer"])
 def test_once_captured_a_step_is_one_launch(null_device, network):
     steps, inputs = null_device.call(counts_of_steps, network)
     assert all(counts["launches"] > 50 for counts in steps[:2])  # one for each set of buffers

@@ -6,10 +6,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 from safetensors.numpy import load_file
 
 import ampc
+from ampc.graph.tensors import convert_array
 from ampc.trainer.ranks import Ranks
 from tests.helpers import ROOT, relative_error
 from tests.runtime.steps import batch, compiled, same_bits
@@ -122,3 +124,34 @@ def test_mpi4py_is_needed_under_mpiexec_and_only_there(cli, job, monkeypatch):
     run = cli(*job)
     assert run.status == 2
     assert "needs mpi4py" in run.stderr
+
+
+class Echo:
+    """Three ranks, of which the second holds what the first does and the third nothing valid."""
+
+    def Get_rank(self):
+        return 0
+
+    def Get_size(self):
+        return 3
+
+    def allgather(self, item):
+        return [item] * 3
+
+    def Alltoall(self, outgoing, incoming):
+        self.sent = outgoing.copy()
+        incoming[:2], incoming[2] = outgoing[0], 0xFF
+
+    def Allgather(self, shard, whole):
+        whole[0], whole[1:] = shard, self.sent[1:]
+
+
+@pytest.mark.parametrize("size", [1, 9, 2**19 + 7])
+@pytest.mark.parametrize("wire", ["FLOAT", "FLOAT16", "BFLOAT16"])
+def test_an_average_rounds_as_numpy_does_and_ignores_a_rank_without_rows(wire, size):
+    random, wire = np.random.default_rng(0), ir.DataType[wire]
+    array = (random.standard_normal(size) * 10.0 ** random.uniform(-9, 6, size)).astype("f4")
+    array[1:4] = [np.inf, np.nan, 65520][: size - 1]
+    expected = convert_array(array, wire).astype("f4")
+    Ranks(Echo()).average(array, [0.5, 0.5, 0], wire)
+    np.testing.assert_array_equal(array, expected)

@@ -165,6 +165,7 @@ def reserved_mib():
     return found
 
 
+@pytest.mark.slow
 def test_on_cuda_the_state_is_held_once_and_evaluation_reserves_nothing(null_device):
     for created, stepped, evaluated in null_device.call(reserved_mib):
         assert created < 24  # a weight and its two moments are 12

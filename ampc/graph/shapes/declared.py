@@ -117,6 +117,20 @@ def as_declared(model: ir.Model) -> Iterator[None]:
             value.shape = shape
 
 
+@contextlib.contextmanager
+def sizes_unnamed(model: ir.Model) -> Iterator[None]:
+    """For a while, the open sizes of the main graph's inner values have no names."""
+    inner = (value for node in model.graph for value in node.outputs if not value.is_graph_output())
+    proved = [(value, shape) for value in inner if (shape := value.shape) is not None]
+    try:
+        for value, shape in proved:
+            value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in shape.dims])
+        yield
+    finally:
+        for value, shape in proved:
+            value.shape = shape
+
+
 def forget_proofs(model: ir.Model) -> None:
     """Give each value a plain shape of its own, as in a file, for a user's code to edit."""
     derived = {value for value in model.graph.inputs if DECLARED not in value.meta}  # as labels are
