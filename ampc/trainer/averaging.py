@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ampc.data.feeds import Feeds
 from ampc.graph.query import values_by_name
 from ampc.graph.shapes.dims import static_dims
-from ampc.graph.tensors import FLOAT, LOW_TYPES
+from ampc.graph.tensors import FLOAT, LOW_TYPES, Array
 from ampc.runtime.buffers import Buffer
 from ampc.runtime.devices import Device
 from ampc.runtime.executor import Executor
+from ampc.step.manifest import Manifest
 from ampc.step.step import Step
 from ampc.support.errors import AmpcError
+from ampc.trainer.batches import row_count
 from ampc.trainer.ranks import Ranks
 from ampc.trainer.step_graphs import weighted_sum
 
 Part = tuple[float, float]
 """The loss of a batch, and the batch's weight."""
+
+
+def summary_of(manifest: Manifest) -> list[str]:
+    """The tensors that ``part_of`` needs."""
+    return [name for name in (manifest.loss, manifest.denominator) if name]
+
+
+def part_of(fetched: Mapping[str, Array], batch: Feeds, manifest: Manifest) -> Part:
+    denominator = manifest.denominator
+    weight = fetched[denominator].item() if denominator else row_count(batch, manifest)
+    return float(fetched[manifest.loss].item()), float(weight)
 
 
 def mean_loss(parts: Sequence[Part]) -> float:

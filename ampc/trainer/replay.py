@@ -16,7 +16,7 @@ from ampc.graph import ops
 from ampc.graph.query import describe, name_of, nodes, op_name, operands, subgraphs, values
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.shapes.inference import infer_model
-from ampc.graph.tensors import FLOAT, Array
+from ampc.graph.tensors import FLOAT
 from ampc.rewrite.pieces import limit_pieces
 from ampc.runtime.buffers import Buffer
 from ampc.runtime.devices import Device
@@ -57,10 +57,7 @@ class Replay:
             name: Buffer(device, value.dtype or FLOAT, batch[name].shape)
             for name, value in inputs.items()
         }
-        self._fetched = {
-            step.manifest.loss: Buffer(device, FLOAT, ()),
-            step_graphs.VERDICT: Buffer(device, FLOAT, (3,)),
-        }
+        self._loss = {step.manifest.loss: Buffer(device, FLOAT, ())}
         # What another session left in a shared pool, a replay would write over.
         own = dataclasses.replace(device, is_pooled=False, captures=True)
         try:
@@ -76,15 +73,16 @@ class Replay:
 
     def run(
         self, state: Mapping[str, Buffer], batch: Feeds, outputs: Mapping[str, Buffer]
-    ) -> dict[str, Array]:
-        """Fill ``outputs`` with the next state, and give the loss and the verdict."""
+    ) -> float:
+        """Fill ``outputs``, and give the loss."""
         for name, buffer in self._batch.items():
             buffer.write(batch[name])
         addresses = (*state.values(), *outputs.values())
         capture = self._captures.setdefault(addresses, len(self._captures))
         inputs = {**state, **self._batch}
-        self._executor.run_bound(inputs, {**outputs, **self._fetched}, capture=capture)
-        return {name: buffer.read() for name, buffer in self._fetched.items()}
+        self._executor.run_bound(inputs, {**outputs, **self._loss}, capture=capture)
+        (loss,) = self._loss.values()
+        return loss.number()
 
 
 def _shapes(batch: Feeds) -> dict[str, tuple[int, ...]]:

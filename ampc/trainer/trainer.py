@@ -33,22 +33,17 @@ from ampc.support.errors import AmpcError, AmpcWarning, require_count, require_n
 from ampc.support.files import PathLike, signals_deferred
 from ampc.support.settings import TARGETS, choose, choose_device
 from ampc.trainer import prediction, step_graphs
-from ampc.trainer.averaging import Average, Part, mean_loss
+from ampc.trainer.averaging import mean_loss, part_of, summary_of
 from ampc.trainer.batches import Batches, each_batch, prepared, row_count
 from ampc.trainer.export import trained_model
 from ampc.trainer.fp32_evaluation import fp32_evaluation
 from ampc.trainer.frozen import FrozenWeights
-from ampc.trainer.in_place import InPlace
 from ampc.trainer.labels import LabelChecks, shape_graph
 from ampc.trainer.overflow import diagnose
 from ampc.trainer.ranks import Ranks
-from ampc.trainer.replay import Replay, require_replayable
-from ampc.trainer.step_graphs import VERDICT
+from ampc.trainer.replay import require_replayable
+from ampc.trainer.stepper import Buffers, Stepper
 from ampc.training.optim.optimizers import require_flag
-
-Buffers = dict[str, Buffer]
-_Run = tuple[float, dict[str, Array], Feeds]
-"""The loss, what else was fetched, and the inputs that a model's own update may read."""
 
 _IN_FP32 = "the evaluation in fp32"
 _PREDICTION_IN_FP32 = "the prediction in fp32"
@@ -141,11 +136,18 @@ class Trainer:
             self._kept_on_overflow = step_graphs.kept_on_overflow(self._manifest)
             self.emulated = self._device.emulates and is_low
             self.schedule = self._step.schedule if schedule is None else schedule
-            self._replays = require_flag("cuda_graph", cuda_graph) and self._can_replay(device)
-            self._in_place = None if self._replays else InPlace.of(self._step, self._device)
             self._frozen = FrozenWeights(self._device)
-            current = self._allocate(self._step.state)
-            overwritten = self._in_place.overwritten if self._in_place else ()
+            self._stepper = Stepper(
+                self._step,
+                self._device,
+                ranks,
+                self._frozen,
+                replays=require_flag("cuda_graph", cuda_graph) and self._can_replay(device),
+                executor=self._executor,
+                prepared=lambda feeds: self._prepared(feeds, self._data_inputs),
+                say_once=self._say_once,
+            )
+            current, overwritten = self._allocate(self._step.state), self._stepper.overwritten
             spare = current | self._allocate(name for name in current if name not in overwritten)
             for name, tensor in self._step.state.items():
                 current[name].write(tensor.numpy())
@@ -216,30 +218,16 @@ class Trainer:
         rate = self.learning_rate
         if rate is not None and rate != self._now.learning_rate:
             self._write_rate(rate)
-        manifest, now, in_place = self._manifest, self._whole(), self._in_place
-        outputs = {manifest.state[name]: buffer for name, buffer in now.spare.items()}
-        applied = {}
-        if in_place is not None:
-            names = (manifest.state[name] for name in in_place.applied)
-            applied = {name: outputs.pop(name) for name in names}
-            outputs |= self._handed_over
-        if self._ranks.size == 1 and isinstance(feeds, Mapping):
-            loss, fetched, fed = self._at_once(feeds, outputs)
-        else:
-            loss, fetched, fed = self._in_halves(feeds, outputs)
-        overflowed, norm, loss_scale = fetched[VERDICT].tolist()
-        found_inf = bool(overflowed)
-        if in_place is None or found_inf:
-            self._advance(found_inf, loss_scale)
-        else:
-            executor = self._executor("the optimizer", in_place.second_part)
-            with self._writing_over():
-                executor.run_bound(
-                    now.current | fed | self._average.means | self._handed_over, applied
-                )
-                self._advance(found_inf, loss_scale)
-        grad_norm = None if manifest.grad_norm is None else math.inf if found_inf else norm
-        return Outcome(loss, loss * now.loss_scale, found_inf, loss_scale, rate, grad_norm)
+        now = self._whole()
+        tried = self._stepper.run(feeds, now.current, now.spare)
+        with self._writing_over() if tried.apply else contextlib.nullcontext():
+            if tried.apply:
+                tried.apply()
+            self._advance(tried.found_inf, tried.loss_scale)
+        norm = math.inf if tried.found_inf else tried.grad_norm
+        grad_norm = None if self._manifest.grad_norm is None else norm
+        scaled_loss = tried.loss * now.loss_scale
+        return Outcome(tried.loss, scaled_loss, tried.found_inf, tried.loss_scale, rate, grad_norm)
 
     def parameters(self) -> dict[str, Array]:
         """Copies of the trained parameters, in fp32."""
@@ -303,9 +291,9 @@ class Trainer:
             for given in each_batch(feeds):
                 batch = self._prepared(given, inputs)
                 fetched = executor.run_bound(
-                    self._whole().current | batch, {}, [*self._summary, *extra]
+                    self._whole().current | batch, {}, [*summary_of(self._manifest), *extra]
                 )
-                parts.append(self._part(fetched, batch))
+                parts.append(part_of(fetched, batch, self._manifest))
                 hits += fetched.get(step_graphs.HITS, 0)
                 rows += row_count(batch, self._manifest)
                 if metric is not None:
@@ -355,7 +343,7 @@ class Trainer:
         with ranks.together():
             # The others may be on machines that do not have the file.
             stored = Checkpoint(checkpoint_file(path), self._step) if ranks.leads else None
-        with self._writing_over() if self._in_place else contextlib.nullcontext():
+        with self._writing_over() if self._stepper.overwritten else contextlib.nullcontext():
             with ranks.together():
                 for name, array in stored.state() if stored else ():
                     now.spare[name].write(array)
@@ -407,7 +395,6 @@ class Trainer:
     def _begin(self, current: Buffers, spare: Buffers, progress: Progress) -> None:
         scale, rate = self._manifest.loss_scale, self._manifest.learning_rate
         self._executors: dict[str, Executor] = {}  # opened anew, with seeds that suit this step
-        self._replay: Replay | None = None
         self._now = _Snapshot(
             current,
             spare,
@@ -437,69 +424,6 @@ class Trainer:
             self._executors[what] = Executor(model, self._device, f"running {what}", seed, fed=fed)
         return self._executors[what]
 
-    @functools.cached_property
-    def _average(self) -> Average:
-        return Average(self._step, self._device)
-
-    @functools.cached_property
-    def _handed_over(self) -> Buffers:
-        scalars = self._in_place.scalars if self._in_place else {}
-        return {name: Buffer(self._device, v.dtype or FLOAT, ()) for name, v in scalars.items()}
-
-    def _at_once(self, feeds: Mapping[str, Any], outputs: Buffers) -> _Run:
-        batch, state = self._prepared(feeds, self._data_inputs), self._now.current
-        if self._replays and self._replay is None:
-            self._replay = Replay(self._step, self._device, batch, self._frozen)
-        if self._replay is not None and self._replay.takes(batch):
-            fetched = self._replay.run(state, batch, outputs)
-        else:
-            if self._replays:
-                self._say_once("cuda_graph replays only batches of the first one's shapes")
-            if self._in_place is None:
-                executor = self._executor("the step", step_graphs.whole_step)
-            else:
-                executor = self._executor("the step", self._in_place.first_part)
-                outputs = outputs | self._average.means
-            fetched = executor.run_bound(state | batch, outputs, [self._manifest.loss, VERDICT])
-        return float(fetched[self._manifest.loss].item()), fetched, batch
-
-    def _in_halves(self, feeds: Batches, outputs: Buffers) -> _Run:
-        parts, settings, state = [], {}, self._now.current
-        if self._replays:
-            self._say_once("cuda_graph does not replay micro-batches")
-        with self._ranks.together():
-            average, first = self._average, self._executor("a micro-batch", Step.gradient_graph)
-            update = self._in_place.verdict_part if self._in_place else step_graphs.update_half
-            second = self._executor("the update", update)
-            wanted = self._in_place.inputs if self._in_place else second.input_names
-            average.reset()
-            for given in each_batch(feeds):
-                batch = self._prepared(given, self._data_inputs)
-                fetched = first.run_bound(state | batch, average.destination(), self._summary)
-                parts.append(self._part(fetched, batch))
-                average.take(parts[-1][1])
-                # A model's own update may read inputs, such as its learning rate.
-                settings = {name: batch[name] for name in batch if name in wanted}
-        gathered = self._ranks.gather((parts, settings))
-        with_rows = [(own, settings) for own, settings in gathered if own]
-        if not with_rows:
-            raise AmpcError("a step needs at least one batch")
-        if (why := self._manifest.unsplittable) and sum(len(own) for own, _ in with_rows) > 1:
-            self._say_once(f"splitting a batch over micro-batches or ranks changes the loss: {why}")
-        if self._ranks.size > 1:
-            average.join(self._ranks, [own for own, _ in gathered])
-        fetched = second.run_bound(state | average.means | with_rows[0][1], outputs, [VERDICT])
-        return mean_loss([part for own, _ in with_rows for part in own]), fetched, with_rows[0][1]
-
-    @property
-    def _summary(self) -> list[str]:
-        return [name for name in (self._manifest.loss, self._manifest.denominator) if name]
-
-    def _part(self, fetched: Mapping[str, Array], batch: Feeds) -> Part:
-        manifest, denominator = self._manifest, self._manifest.denominator
-        weight = fetched[denominator].item() if denominator else row_count(batch, manifest)
-        return float(fetched[manifest.loss].item()), float(weight)
-
     def _prepared(self, feeds: Any, inputs: Sequence[ir.Value]) -> dict[str, Any]:
         batch = prepared(feeds, inputs, self._manifest)
         self._label_checks.check(batch, self._measure_shape)
@@ -516,7 +440,7 @@ class Trainer:
     def _say_once(self, message: str) -> None:
         if message not in self._said and self._ranks.leads:
             self._said.add(message)
-            warnings.warn(message, AmpcWarning, stacklevel=4)
+            warnings.warn(message, AmpcWarning, stacklevel=5)
 
     def _read(self, name: str) -> Array:
         return self._whole().current[name].read()

@@ -50,7 +50,7 @@ def test_state_stays_on_the_device_and_a_run_resumes(tmp_path):
     second.load(tmp_path / "checkpoint")
     assert first.step(batch()) == second.step(batch())
     assert same_bits(first.parameters(), second.parameters())
-    buffers = (*first._now.current.values(), *first._average.means.values())
+    buffers = (*first._now.current.values(), *first._stepper.average.means.values())
     assert {buffer.value.device_name() for buffer in buffers} == {"webgpu"}
     emulated = ampc.Trainer(step, "cpu")
     first.save(tmp_path / "checkpoint")
