@@ -83,7 +83,7 @@ def test_a_tied_weight_answers_to_each_of_its_paths():
     assert "lists 'pooler.0.weight', 'pooler.0.bias', but does not use them" in str(step.report)
 
 
-@pytest.mark.parametrize("name", ["merged_modules_dynamo", "cloned_layers_dynamo"])
+@pytest.mark.parametrize("name", ["merged_modules_dynamo", "cross_attention_dynamo"])
 def test_what_was_separated_is_exported_apart(name, tmp_path):
     step_of(name).save(tmp_path / "step.onnx")
     trainer, data = ampc.Trainer(tmp_path / "step.onnx", "cpu"), data_of(name)

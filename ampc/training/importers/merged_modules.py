@@ -7,15 +7,15 @@ kept. What read the second still names it, and its parameters are listed but nev
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from ampc.graph.edit import fresh_name, value_like
-from ampc.graph.query import ancestors, name_of, subgraphs
+from ampc.graph.edit import fresh_name, remove_node, value_like
+from ampc.graph.query import ancestors, name_of, op_name, operands, subgraphs
 from ampc.training.importers import fx_record
 from ampc.training.importers.fx_record import Call, op_of
-from ampc.training.importers.origins import Kind, Origin, Recovery, module_of
+from ampc.training.importers.origins import Kind, Origin, Recovery, leaf_of, module_of, path_in
 
 
 def restore_modules(recovery: Recovery, signature: Mapping[str, Origin]) -> None:
@@ -117,16 +117,55 @@ def _copy(
     names = names | {call.name: fresh_name(model, call.name) for call in calls}
     copies: dict[ir.Value | None, ir.Value] = {}
     for node in members:
-        outputs = [value_like(v, fresh_name(model, v.name) if v.name else "") for v in node.outputs]
-        copy = ir.Node(
-            node.domain,
-            node.op_type,
-            [copies.get(value, value) for value in node.inputs],
-            list(node.attributes.values()),
-            outputs=outputs,
-            name=fresh_name(model, name_of(node)),
-            metadata_props=fx_record.moved(node, module, twin, names),
-        )
-        model.graph.insert_after(node, copy)
-        copies |= zip(node.outputs, outputs, strict=True)
+        inputs = [copies.get(value, value) for value in node.inputs]
+        copy = _beside(model, node, inputs, fx_record.moved(node, module, twin, names))
+        copies |= zip(node.outputs, copy.outputs, strict=True)
     return copies.get(result, result)
+
+
+def restore_splits(recovery: Recovery, signature: Mapping[str, Origin]) -> None:
+    """Give each module its own Split of a packed parameter, such as attention's ``in_proj_bias``.
+
+    That node has no record, so the module of what reads its pieces has to tell whose it is.
+    """
+    model = recovery.model
+    paths = {origin.paths[0] for origin in signature.values() if origin.kind is Kind.PARAMETER}
+    for split in [node for node in model.graph if op_name(node) == "Split"]:
+        packed = operands(split)[0]
+        if packed.name not in paths or not packed.is_initializer() or fx_record.call_of(split):
+            continue
+        turns = [n for v in split.outputs for n in v.consumers() if op_name(n) == "Transpose"]
+        pieces = [value for node in (split, *turns) for value in node.outputs]
+        by_path = defaultdict(list)
+        for reader, index in (use for value in pieces for use in value.uses()):
+            path = path_in(fx_record.modules_of(reader)[-1], leaf_of(name_of(packed)))
+            if reader not in turns and path in paths and path not in model.graph.initializers:
+                by_path[path].append((reader, index))
+        for path, uses in by_path.items():
+            copies: dict[ir.Value | None, ir.Value] = {packed: recovery.split(packed, path)}
+            for node in (split, *turns):
+                copy = _beside(model, node, [copies.get(v, v) for v in node.inputs], {})
+                copies |= zip(node.outputs, copy.outputs, strict=True)
+            for reader, index in uses:
+                reader.replace_input_with(index, copies[reader.inputs[index]])
+        for node in (*turns, split):
+            if by_path and not any(v.uses() or v.is_graph_output() for v in node.outputs):
+                remove_node(node)
+
+
+def _beside(
+    model: ir.Model, node: ir.Node, inputs: Sequence[ir.Value | None], record: dict[str, str]
+) -> ir.Node:
+    """A copy of ``node`` on other inputs."""
+    outputs = [value_like(v, fresh_name(model, v.name) if v.name else "") for v in node.outputs]
+    copy = ir.Node(
+        node.domain,
+        node.op_type,
+        inputs,
+        list(node.attributes.values()),
+        outputs=outputs,
+        name=fresh_name(model, name_of(node)),
+        metadata_props=record,
+    )
+    model.graph.insert_after(node, copy)
+    return copy

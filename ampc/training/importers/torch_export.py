@@ -22,7 +22,7 @@ from ampc.graph.shapes.dims import static_dims
 from ampc.support.errors import listing
 from ampc.training.importers import fx_record
 from ampc.training.importers.fx_record import Call, op_of
-from ampc.training.importers.merged_modules import Modules, restore_modules
+from ampc.training.importers.merged_modules import Modules, restore_modules, restore_splits
 from ampc.training.importers.origins import (
     KEEP_BATCH_NORM,
     Form,
@@ -81,6 +81,7 @@ def recover(recovery: Recovery) -> bool:
     if not (signature := fx_record.signature(recovery.model.graph)):
         return False
     restore_modules(recovery, signature)
+    restore_splits(recovery, signature)
     record = _Record(recovery.model, signature)
     traced = {
         value: {(node, index): record.trace(value, node, index) for node, index in value.uses()}

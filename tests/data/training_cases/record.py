@@ -76,7 +76,25 @@ class PaddingRow(nn.Module):
         return self.head(self.mix(self.embed(x)))
 
 
+class CrossAttention(nn.Module):
+    """Copies of a layer share the Split of their packed weights, which has no record."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
+        layer = nn.MultiheadAttention(WIDTH, 2)
+        self.layers = nn.ModuleList(copy.deepcopy(layer) for _ in range(2))
+
+    def forward(self, x):
+        h = self.embed(x)
+        for layer in self.layers:
+            memory = torch.tanh(h)
+            h = h + layer(h, memory, memory, need_weights=False)[0]
+        return self.head(h)
+
+
 CASES = {
+    "cross_attention_dynamo": (CrossAttention, []),
     "merged_modules_dynamo": (MergedModules, []),
     "repeated_tokens_dynamo": (Tokens, []),
     "shared_table_dynamo": (SharedTable, ["shared", "pooler"]),
