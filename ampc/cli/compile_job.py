@@ -120,7 +120,11 @@ def _modules(step: Step) -> dict[str, list[str]]:
     modules = defaultdict(list)
     for name in step.manifest.parameters:
         modules[module_of(_path(step, name))].append(name)
-    return modules
+    return {module: modules[module] for module in sorted(modules, key=_with_numbers_in_order)}
+
+
+def _with_numbers_in_order(module: str) -> list[str]:
+    return [part.zfill(12) if part.isdigit() else part for part in module.split(".")]
 
 
 def _show_parameters(step: Step) -> None:

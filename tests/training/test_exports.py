@@ -107,7 +107,7 @@ def test_the_summary_shows_paths_and_constants(cli, tmp_path):
     assert "  1.weight (val_22)" in text
     assert "constant  'val_9', 'val_12': exported as a constant" in text
     summary = cli(*command, "--json").json
-    assert sorted(summary["modules"]) == ["0", "1", "5"]
+    assert list(summary["modules"]) == ["0", "1", "5"]
     assert summary["paths"]["val_22"] == ["1.weight"]
 
 
