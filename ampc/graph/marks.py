@@ -32,6 +32,9 @@ AT_INFERENCE = "ampc.at_inference"
 STOPS_GRADIENT = "ampc.stops_gradient"
 """True on an Identity that passes no gradient back. No rewrite takes it or looks through it."""
 
+PADDING_ROW = "ampc.padding_row"
+"""On a Gather along axis 0: the index of a row to which it passes no gradient."""
+
 FILLS_MASK = "ampc.fills_mask"
 """A ``MaskFill``, on a Where that masks scores. If the result is lowered, the cast pass sets the
 fill to the 16-bit type's lowest number."""

@@ -22,7 +22,7 @@ from ampc.autodiff.shapes import (
     zeros_like,
 )
 from ampc.autodiff.table import Forward, Gradients, gradient_rule
-from ampc.graph import ops
+from ampc.graph import marks, ops
 from ampc.graph.builder import Tensor
 from ampc.graph.query import operands, produced_by
 from ampc.graph.tensors import INT64, is_constant, scalar_constant, small_constant
@@ -98,6 +98,10 @@ def _are_positions(indices: Tensor) -> bool:
 def gather(op: Forward, dy: Tensor) -> Gradients:
     x, indices = op.inputs
     axis = op.attribute("axis", 0) % x.rank
+    for node in marks.lineage(op.node):
+        if (padding := node.meta.data.get(marks.PADDING_ROW)) is not None:
+            is_padding = unsqueeze(op.b.Equal(indices, padding), range(indices.rank, dy.rank))
+            dy = op.b.Where(is_padding, 0, dy)
     length, picked = size(x, axis), scalar_constant(indices.value)
     if picked is not None and indices.rank <= 1:
         index, row = int(picked), unsqueeze(dy, [axis] * (1 - indices.rank))

@@ -7,6 +7,7 @@ from ampc.step import forward
 from ampc.step.former import Former, described
 from ampc.training.importers import tied_weights, torch_export, torch_script
 from ampc.training.importers.origins import Recovery
+from ampc.training.importers.padding_rows import mark_padding_rows
 
 
 def recover_parameters(recovery: Recovery, has_state: bool) -> Former:
@@ -24,6 +25,7 @@ def recover_parameters(recovery: Recovery, has_state: bool) -> Former:
     if not torch_export.recover(recovery) and not torch_script.recover(recovery):
         for node in copies:
             tied_weights.separate(recovery, node)
+    mark_padding_rows(recovery)
     stored = model.graph.initializers
     return Former(
         ops=ops,
