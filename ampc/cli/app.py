@@ -115,9 +115,8 @@ def _fail(arguments: Sequence[str], message: str, status: int) -> int:
 
 def script() -> NoReturn:
     """The ``ampc`` program. Collecting and freeing a large graph takes a third of a conversion."""
-    if sys.argv[1:2] != ["convert"]:
-        sys.exit(main())
-    gc.disable()
+    if sys.argv[1:2] == ["convert"]:
+        gc.disable()
     status = main()
     gc.freeze()  # so that the interpreter does not collect on its way out
     sys.exit(status)
