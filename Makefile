@@ -19,7 +19,7 @@ demo: $(READY)  ## Train a digit classifier in fp16, beside an fp32 run
 test: $(READY)  ## Run the tests, but for the slow ones
 	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
 
-test-slow: $(READY) $(WEB)  ## Run the long tests on WebGPU, and those on onnxruntime-web (needs npm)
+test-slow: $(READY) $(WEB)  ## Run the long tests: WebGPU, TensorRT, onnxruntime-web (needs npm)
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: $(READY)  ## Check style, types and the layering of imports
@@ -38,8 +38,9 @@ regress: $(READY)  ## Hold the sample models to their recorded baselines
 bench: $(READY)  ## Measure ampc beside its peers, and rewrite the tables in docs/benchmarks.md
 	$(BIN)/python -m benchmarks $(ARGS)
 
-tables: $(READY)  ## Regenerate the kernel and op tables from the installed ONNX Runtime
+tables: $(READY)  ## Regenerate the kernel and op tables from the installed ONNX Runtime and TensorRT
 	$(BIN)/python -m tests.null_device $(BIN)/python scripts/update_runtime_tables.py
+	$(BIN)/python -m scripts.update_tensorrt_table
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("ampc needs Python 3.11 or newer; try make PYTHON=python3.11")'

@@ -8,6 +8,7 @@ null_device                         the real CUDA provider without a GPU (null_d
     .environment                    for a subprocess of one's own
 @pytest.mark.gpu                    runs only where a real CUDA device exists
 @pytest.mark.webgpu                 runs only where WebGPU has an adapter, real or software
+@pytest.mark.tensorrt               runs only where TensorRT for RTX is installed (tests/engines.py)
 @pytest.mark.slow                   runs in `make test-slow`, not in `make test`
 from tests.helpers import ...       parse, relative_error, case_names, and the data folders CASES,
                                     GOLDEN and TRAINING_GRAPHS
@@ -26,6 +27,7 @@ from typing import NamedTuple
 import pytest
 
 from ampc.runtime.providers import webgpu_obstacle
+from tests import engines
 from tests.null_device import NullDevice, Unavailable, has_real_gpu
 
 NO_GPU = "needs a real CUDA device"
@@ -83,6 +85,8 @@ def null_devices(null_device):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("webgpu") and (obstacle := webgpu_obstacle()):
         pytest.skip(f"WebGPU is not available: {obstacle}")
+    if item.get_closest_marker("tensorrt") and not engines.is_installed():
+        pytest.skip("TensorRT for RTX is not installed; its wheels are for Linux on x86-64")
     if item.get_closest_marker("gpu") and not has_real_gpu():
         pytest.skip(NO_GPU)
 

@@ -40,6 +40,7 @@ def convert(
     target: str | None = None,
     low_io: Sequence[str] = (),
     keep_opset: bool = False,
+    max_opset: int | None = None,
     plan: PathLike | None = None,
     device: str = "auto",
     tolerances: Mapping[str, float] | None = None,
@@ -65,9 +66,9 @@ def convert(
     pipeline = conversion_pipeline(
         dtype=dtype, level=level, target=target, op_lists=op_lists, placement=placement, data=data,
         tolerance=tolerance, probe=bool(probe), headroom=headroom, low_io=low_io,
-        keep_opset=bool(keep_opset), plan=plan, device=device, tolerances=tolerances,
-        ignore_outputs=ignore_outputs, metric=metric, validate=validate, max_trials=max_trials,
-        **options,
+        keep_opset=bool(keep_opset), max_opset=max_opset, plan=plan, device=device,
+        tolerances=tolerances, ignore_outputs=ignore_outputs, metric=metric, validate=validate,
+        max_trials=max_trials, **options,
     )  # fmt: skip
     return with_warnings(execute(pipeline, model))
 
@@ -91,10 +92,7 @@ def conversion_pipeline(
             raise AmpcError("a plan fixes every node's precision: edit it, or leave it out")
         plan_file, planning = PlanFile.read(given["plan"]), ["apply-plan"]
         saved = plan_file.settings
-        if plan_file.keep_opset:
-            given["keep_opset"] = True
-        if plan_file.fold_weights:
-            given["fold_weights"] = True
+        given = plan_file.options | given
         if left_out := plan_file.without_rewrites:
             given["without_rewrites"] = (*given.get("without_rewrites", ()), *left_out)
     settings = Settings(dtype or saved.dtype, level or saved.level, target or saved.target)

@@ -56,11 +56,9 @@ class Result:
         plan = plan_of(context)
         if plan is None:
             raise AmpcError("there is no plan to save: no pass made one")
-        keep_opset, fold_weights = (
-            any(options.get(name) for options in context.options.values())
-            for name in ("keep_opset", "fold_weights")
-        )
-        text = plan_text(plan, context.settings.level, keep_opset, fold_weights)
+        pairs = (pair for options in context.options.values() for pair in options.items())
+        were_set = {name: item for name, item in pairs if isinstance(item, int | dict) and item}
+        text = plan_text(plan, context.settings.level, were_set)
         write_text(path, text, sources_of(self))
 
     def save_report(self, path: PathLike) -> None:

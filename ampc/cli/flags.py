@@ -63,7 +63,8 @@ def given(flags: Mapping[str, Any], options: Mapping[str, Option]) -> dict[str, 
     found = {name: flags[name] for name in options if flags.get(name) not in (None, [])}
     for name, words in found.items():
         if options[name].plain_type is dict:
-            found[name] = _pairs(words, name.replace("_", "-"), options[name].metavar)
+            flag = options[name].flag or name.replace("_", "-")
+            found[name] = _pairs(words, flag.removeprefix("--"), options[name].metavar)
         elif name in _OP_TYPES:  # no op's name has a comma, so it can separate them
             found[name] = [op.strip() for word in words for op in word.split(",") if op.strip()]
     return found

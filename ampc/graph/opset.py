@@ -36,7 +36,7 @@ def opset_of(model: ir.Model) -> int:
     return model.opset_imports[""]
 
 
-def _landing(model: ir.Model, version: int) -> int:
+def landing(model: ir.Model, version: int) -> int:
     """Opset 13 cannot spell every older softmax: its Reshape takes a size of 0 to mean another."""
     softmaxes = (node for node in nodes(model.graph) if op_name(node) in _SOFTMAXES)
     return 14 if version == 13 and any(map(_flattens, softmaxes)) else version
@@ -49,7 +49,7 @@ def obstacle(model: ir.Model, version: int) -> str | None:
         return None
     if current < _OLDEST:
         return f"opset {current} is older than {_OLDEST}"
-    version = _landing(model, version)
+    version = landing(model, version)
     for node in nodes(model.graph):
         since, is_stuck = _DEAD_ENDS.get(node.op_type, (0, None))
         if is_stuck and not node.domain and current < since <= version and is_stuck(node):
@@ -63,7 +63,7 @@ def raise_opset(model: ir.Model, version: int) -> None:
     if current >= version:
         return
     assert version <= HIGHEST_REACHABLE
-    version = _landing(model, version)
+    version = landing(model, version)
     model.opset_imports[""] = version
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     model.ir_version = max(model.ir_version, needed)

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from ampc.autodiff.patches import MOST_GATHERED
+from ampc.graph.tensors import LOW_TYPES
 from ampc.passes import facts
 from ampc.passes.context import Context
 from ampc.passes.registry import register
@@ -29,6 +30,6 @@ def run(context: Context, options: Backward) -> bool:
     model, target = context.model, find_target(context.settings.target)
     model.meta[MOST_GATHERED] = target.limits.gathered_elements
     add_backward(model, draft, scaled, context.warn)
-    if target.sums_products_in_fp32:
+    if target.sums_in_fp32(LOW_TYPES[context.settings.dtype]):
         sum_by_products(model)
     return True

@@ -6,9 +6,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ampc.graph import marks, ops
+from ampc.graph.builder import Builder
 from ampc.graph.control_flow import Read
 from ampc.graph.edit import fresh_name, hand_over_name, set_attribute, set_element_type
-from ampc.graph.query import attribute, name_of
+from ampc.graph.query import attribute, element_type, name_of, operands, produced_by
 from ampc.graph.schemas import onnx_schema
 from ampc.graph.tensors import FLOAT, SMALL, dtype_name, is_constant, retyped
 from ampc.precision.mask_fills import settle_mask_fills
@@ -37,9 +38,33 @@ def apply_plan(plan: Plan) -> None:
         is_low = value.dtype == dtype
         if others := [read for read, low in wanted if low != is_low]:
             _supply(model, value, FLOAT if is_low else dtype, others)
+    if site_graph.target.fuses_widened_factors:
+        for site in filter(plan.has_low_weights, site_graph.with_op("MatMul", "Gemm")):
+            _round_factors(model, site.node, dtype)
+        for site in site_graph.with_op(*ops.RECURRENT):
+            if not plan.is_low(site):
+                _hide_widening(model, site.node)
     settle_mask_fills(site_graph)
     if transposes := [site.node for site in site_graph.with_op("Transpose")]:
         hide_casts_of_transposes(model, transposes)
+
+
+def _round_factors(model: ir.Model, product: ir.Node, dtype: ir.DataType) -> None:
+    """Let both come from 16 bits, so that the target keeps its 16-bit kernel, with fp32 sums."""
+    b = Builder(model, before=product, prefix=name_of(product))
+    b.notes[marks.ROLE] = marks.role(product)
+    for index, factor in enumerate(operands(product)[:2]):
+        cast = produced_by(factor, "Cast")
+        if cast is None or element_type(cast.inputs[0]) != dtype:
+            product.replace_input_with(index, b.wrap(factor).cast(dtype).cast(FLOAT).value)
+
+
+def _hide_widening(model: ir.Model, recurrence: ir.Node) -> None:
+    """TensorRT would fuse a Cast ahead of the loop with a product inside it, and then fail."""
+    x = operands(recurrence)[0]
+    if x.producer() is not None and not produced_by(x, "Add"):
+        b = Builder(model, before=recurrence, prefix=name_of(recurrence))
+        recurrence.replace_input_with(0, b.Add(x, 0.0).value)
 
 
 def _takes_low_weight(plan: Plan, value: ir.Value, reader: Site | bool) -> bool:

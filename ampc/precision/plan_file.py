@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,18 +21,22 @@ from ampc.rewrite.journal import journal_of
 from ampc.support.config import as_names, as_table, check_format, check_keys, read_json
 from ampc.support.errors import AmpcError, did_you_mean
 from ampc.support.files import PathLike
+from ampc.support.options.model import chosen, options_of
+from ampc.support.options.rewriting import KeepOpset, Normalize
 from ampc.support.settings import Settings, choose_dtype
 from ampc.targets import find_target
 
 FORMAT = 1
 _KEYS = ("format", "dtype", "level", "target", "low_io", "keep_opset", "nodes")
 _NODE_KEYS = ("result", "node", "op", "precision", "planned", "cause", "detail")
+_ONLY_IF_SET = ("fold_weights", "max_opset", "custom_ops")
 _SHOWN = 3
 _MOST_BITS = 24
 
 
-def plan_text(plan: Plan, level: str, keep_opset: bool = False, fold_weights: bool = False) -> str:
-    """One node to a line, so that it reads and diffs well."""
+def plan_text(plan: Plan, level: str, options: Mapping[str, Any]) -> str:
+    """One node to a line, so that it reads and diffs well. ``options`` are those that were set."""
+    keep_opset = bool(options.get("keep_opset"))
     site_graph, low = plan.site_graph, dtype_name(plan.site_graph.dtype)
     head = (FORMAT, low, level, site_graph.target.name, sorted(site_graph.low_io), keep_opset)
     rows = (
@@ -46,7 +50,8 @@ def plan_text(plan: Plan, level: str, keep_opset: bool = False, fold_weights: bo
         settings += f'  "rescaled": {json.dumps(journal.shifts, ensure_ascii=False)},\n'
     if without := sorted(journal.without):
         settings += f'  "without_rewrites": {json.dumps(without)},\n'
-    settings += '  "fold_weights": true,\n' * fold_weights
+    for name in (name for name in _ONLY_IF_SET if name in options):
+        settings += f'  "{name}": {json.dumps(options[name], ensure_ascii=False)},\n'
     lines = (
         json.dumps(dict(zip(_NODE_KEYS, row, strict=True)), ensure_ascii=False) for row in rows
     )
@@ -61,11 +66,11 @@ class PlanFile:
     """What errors call it."""
     settings: Settings
     low_io: tuple[str, ...]
-    keep_opset: bool
+    options: dict[str, Any]
+    """Those that shaped the graph that it was made for."""
     entries: dict[str, tuple[str, Decision]]
     """Each site's op and decision, by its key."""
     without_rewrites: tuple[str, ...] = ()
-    fold_weights: bool = False
     rescaled: dict[str, int] = field(default_factory=dict)
     """As ``Journal.shifts``."""
 
@@ -73,16 +78,18 @@ class PlanFile:
     def read(cls, path: PathLike) -> PlanFile:
         where, table = f"plan {path}", read_json(path, "plan")
         check_format(table, FORMAT, where)
-        check_keys(table, (*_KEYS, "without_rewrites", "fold_weights", "rescaled"), where)
+        check_keys(table, (*_KEYS, *_ONLY_IF_SET, "without_rewrites", "rescaled"), where)
         if not isinstance(table.get("nodes"), list):
             raise AmpcError(f"{where} has no list of nodes")
         try:
             settings = Settings(**{k: table[k] for k in ("dtype", "level", "target") if k in table})
         except AmpcError as error:
             raise AmpcError(f"{where}: {error}") from None
-        keep_opset, fold_weights = (
-            _flag(table, key, where) for key in ("keep_opset", "fold_weights")
-        )
+        flags = {key: _flag(table, key, where) for key in ("keep_opset", "fold_weights")}
+        try:
+            options = chosen(table | flags, options_of(Normalize, KeepOpset))
+        except AmpcError as error:
+            raise AmpcError(f"{where}: {error}") from None
         entries: dict[str, tuple[str, Decision]] = {}
         for number, item in enumerate(table["nodes"], 1):
             key, entry = _entry(item, settings.dtype, f"{where}, node {number}")
@@ -95,7 +102,7 @@ class PlanFile:
             if type(bits) is not int or not 0 < bits <= _MOST_BITS:
                 wanted = f"a whole number from 1 to {_MOST_BITS}"
                 raise AmpcError(f"{where}: rescaled[{name!r}] must be {wanted}, not {bits!r}")
-        return cls(where, settings, low_io, keep_opset, entries, without, fold_weights, rescaled)
+        return cls(where, settings, low_io, options, entries, without, rescaled)
 
     @classmethod
     def of(cls, plan: Plan, settings: Settings, title: str) -> PlanFile:

@@ -91,7 +91,8 @@ class Search(Generic[Errors]):
 
     @property
     def _sums_in_fp32(self) -> bool:
-        return self.classification.site_graph.target.sums_products_in_fp32
+        site_graph = self.classification.site_graph
+        return site_graph.target.sums_in_fp32(site_graph.dtype)
 
     @property
     def _aims(self) -> tuple[float, ...]:

@@ -8,10 +8,11 @@ from collections.abc import Collection, Iterable
 import onnx_ir as ir
 
 from ampc.graph import ops
-from ampc.graph.opset import HIGHEST_REACHABLE, RENAMED, obstacle, opset_of, raise_opset
-from ampc.graph.query import describe, nodes, op_name
+from ampc.graph.custom_ops import is_named
+from ampc.graph.opset import HIGHEST_REACHABLE, RENAMED, landing, obstacle, opset_of, raise_opset
+from ampc.graph.query import attribute, describe, element_type, nodes, op_name
 from ampc.graph.schemas import signature, type_name
-from ampc.graph.tensors import FLOAT
+from ampc.graph.tensors import FLOAT, LOW
 from ampc.rewrite.driver import Driver
 from ampc.rewrite.journal import Journal
 from ampc.rewrite.pieces import limit_pieces
@@ -19,6 +20,7 @@ from ampc.rewrite.rule import DECOMPOSE, of_stage
 from ampc.targets.target import Limits, Target
 
 _FIRST_WITH_BFLOAT16 = 13  # in the standard
+_FIRST_WITH_AXES_AS_OPERANDS = 18  # in which ONNX Runtime's norms are written out
 
 
 def losing_kernels(model: ir.Model, target: Target, version: int) -> list[ir.Node]:
@@ -39,12 +41,19 @@ def raise_for(model: ir.Model, target: Target, versions: Iterable[int]) -> None:
     wanted = (v for v in versions if opset_of(model) < v <= HIGHEST_REACHABLE)
     for version in sorted(wanted, reverse=True):
         if not (
-            _leaving_the_cpu(model, version)
+            _past_the_bound(model, target, version)
+            or _leaving_the_cpu(model, version)
             or obstacle(model, version)
             or losing_kernels(model, target, version)
         ):
             raise_opset(model, version)
             return
+
+
+def _past_the_bound(model: ir.Model, target: Target, version: int) -> str | None:
+    if version <= opset_of(model) or target.opsets.allows(landing(model, version)):
+        return None
+    return f"they need opset {landing(model, version)}, and max_opset is {target.opsets.bound}"
 
 
 def raise_for_float16(model: ir.Model, target: Target) -> None:
@@ -81,7 +90,7 @@ def raise_for_bfloat16(model: ir.Model, target: Target) -> str | None:
             for n in _leaving_the_cpu(model, version)
             if not has_kernel(target, n.op_type, version)
         )
-        why = obstacle(model, version)
+        why = _past_the_bound(model, target, version) or obstacle(model, version)
         if stuck and not why:
             why = f"the {describe(stuck[0])} would lose its kernel at opset {version}"
         if not why:
@@ -109,6 +118,9 @@ def unsupported(model: ir.Model, target: Target, *, at_any_opset: bool = False) 
     Unless ``at_any_opset``, a missing kernel counts only past the target's complete opset.
     """
     opset, known = opset_of(model), _decomposed_ops()
+    if not target.falls_back:
+        members = (node for node in nodes(model.graph) if op_name(node) in known)
+        return [node for node in members if why_refused(model, target, node, is_cast=False)]
     missing = {op for op in known if "." not in op and not has_kernel(target, op, opset)}
     if opset <= target.opsets.complete and not at_any_opset:
         missing.clear()
@@ -116,9 +128,37 @@ def unsupported(model: ir.Model, target: Target, *, at_any_opset: bool = False) 
     return [node for node in members if op_name(node) in missing or target.quirk(node, FLOAT)]
 
 
+def why_refused(model: ir.Model, target: Target, node: ir.Node, is_cast: bool) -> str | None:
+    """Why the target has no kernel for a node. Until the model ``is_cast``, any type will do."""
+    op, opset = op_name(node), opset_of(model)
+    if is_named(node):
+        return None
+    kinds = [dtype for dtype in (FLOAT, *LOW) if has_kernel(target, op, opset, dtype)]
+    if not kinds:
+        return "it has no such op"
+    if is_cast and FLOAT not in kinds and element_type(node.outputs[0]) == FLOAT:
+        return "it has the op only in 16 bits"
+    return target.quirk(node, FLOAT)
+
+
+def overlapping_pools(model: ir.Model) -> list[ir.Node]:
+    """The MaxPools whose gradients add at repeated indices."""
+
+    def overlaps(pool: ir.Node) -> bool:
+        kernel = attribute(pool, "kernel_shape")
+        strides = attribute(pool, "strides", [1] * len(kernel))
+        return any(size > stride for size, stride in zip(kernel, strides, strict=True))
+
+    return [node for node in nodes(model.graph) if op_name(node) == "MaxPool" and overlaps(node)]
+
+
 def raise_to_write_out(model: ir.Model, target: Target) -> None:
     """Raise the opset to one in which the unsupported nodes can be written out."""
-    raise_for(model, target, _decomposable(model, unsupported(model, target)).values())
+    versions = set(_decomposable(model, unsupported(model, target)).values())
+    others = (node for node in nodes(model.graph) if node.domain and not is_named(node))
+    if not target.falls_back and any(node.domain == "com.microsoft" for node in others):
+        versions.add(_FIRST_WITH_AXES_AS_OPERANDS)
+    raise_for(model, target, versions)
 
 
 def write_out(

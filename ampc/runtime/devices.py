@@ -61,7 +61,7 @@ def resolve_device(
     The ranks on one machine take its GPUs in turn, and share its cores.
     """
     chosen = choose("device", word, DEVICES, {"gpu": "cuda"})
-    name = (find_target(target).device or "cuda") if chosen == "auto" else chosen
+    name = (find_target(target).device or "cpu") if chosen == "auto" else chosen
     threads = max((os.cpu_count() or 1) // local_size, 1) if local_size > 1 else 0
     emulation = replace(emulating(target), threads=threads)
     if name == "cpu":

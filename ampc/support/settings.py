@@ -11,7 +11,7 @@ from ampc.support.errors import AmpcError, did_you_mean, require_number
 DTYPES = ("float16", "bfloat16")
 LEVELS = ("O0", "OD", "O1", "O2")
 PLACEMENTS = ("optimal", "follow", "promote")
-TARGETS = ("cuda", "webgpu", "onnx")
+TARGETS = ("cuda", "webgpu", "tensorrt", "onnx")
 DEVICES = ("auto", "cuda", "webgpu", "cpu")
 DEFAULT_TOLERANCE = {"float16": 1e-2, "bfloat16": 5e-2}
 

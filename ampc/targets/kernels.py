@@ -1,4 +1,4 @@
-"""A provider's kernel registry, as ``scripts/update_runtime_tables.py`` writes it."""
+"""A provider's kernel registry, as ``make tables`` writes it."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ class KernelTable:
     ops: Mapping[str, list[Any]]
     """Per op, a list of ``[since, until, {type variable: float types}]``."""
     runtime_version: str
-    """Of the ONNX Runtime that it was read from."""
+    """Of the runtime that it was read from."""
 
     @classmethod
     def of_package(cls, package: str) -> KernelTable:
         text = resources.files(package).joinpath("kernels.json").read_text(encoding="utf-8")
         table = json.loads(text)
-        return cls(table["ops"], table["onnxruntime"])
+        return cls(table["ops"], table.get("onnxruntime") or table["tensorrt_rtx"])
 
     @property
     def newest_opset(self) -> int:

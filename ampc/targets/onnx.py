@@ -3,4 +3,6 @@
 from ampc.targets import cuda
 from ampc.targets.target import Target
 
-TARGET = Target("onnx", arithmetic=cuda.TARGET.arithmetic, fusions=cuda.TARGET.fusions)
+TARGET = Target(
+    "onnx", device="cuda", arithmetic=cuda.TARGET.arithmetic, fusions=cuda.TARGET.fusions
+)

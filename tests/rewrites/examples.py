@@ -416,6 +416,17 @@ EXAMPLES = {
          " n, m, v = BatchNormalization<training_mode=1>(image, pair, a, mean, spread)"
          " s = ReduceSum<keepdims=0>(v) t = ReduceSum<keepdims=0>(m) y = Sum(n, s, t)"],
         ["y = BatchNormalization(image, pair, pair, pair, pair)"]),
+    "norm-statistics": Example(
+        ["n, m, s = LayerNormalization(z, g, g) y = Sum(n, m, s)",
+         'n, "", s = LayerNormalization<axis=1, epsilon=0.1>(z, g) y = Mul(n, s)'],
+        ["y = LayerNormalization(z, g)"]),
+    "scatter-add": Example(
+        ['i = Expand(rows, fours) y = ScatterElements<reduction="add">(w, i, w)',
+         'i = Expand(places, fours) y = ScatterElements<axis=-1, reduction="add">(w, i, w)',
+         'i = Expand(last, fours) y = ScatterElements<axis=1, reduction="add">(w, i, w)',
+         'y = ScatterElements<axis=1, reduction="add">(x, given, x)',
+         'a = Gather(w, a0) y = ScatterElements<axis=1, reduction="add">(w, places, a)'],
+        ['y = ScatterElements<axis=1, reduction="max">(x, given, x)']),
     "conv-transpose": Example(
         [UPSAMPLED % "strides=[2,3], dilations=[1,2], output_padding=[1,0]",
          UPSAMPLED % "group=2, strides=[2,1], pads=[2,0,2,0]"],

@@ -76,6 +76,8 @@ def sixteen_bit_sum(context: RuleContext) -> Findings:
 
 @rule(SUMMATION)
 def long_product(context: RuleContext) -> Findings:
+    if context.site_graph.target.sums_in_fp32(context.site_graph.dtype):
+        return
     for site, found in context.site_graph.arithmetic.items():
         if Holds.RUNNING_SUM in found.holds and not is_light(site):
             yield site, f"its kernel would add up {_in_words(terms(site.node))} terms in 16 bits"

@@ -31,8 +31,9 @@ class Lowering:
 def _standard(site: Site) -> Tensor:
     facts, attention = site.facts, site.attention
     caches = [] if attention.is_causal else facts.caches
+    target = site.m.scope.target
     attributes: dict[str, Any] = {"softcap": attention.scores.cap or None}
-    is_by_row = bool(caches) or facts.has_rows
+    is_by_row = bool(caches) or (facts.has_rows and not (target and target.attention.is_by_head))
     if caches:
         query = site.rows(0)
         key, value = (site.arranged(cache.added, ("b", "s", "hd")) for cache in caches)

@@ -51,11 +51,13 @@ def _facts(scope: Scope, node: ir.Node) -> Facts | str:
         return "it is fused as it is"
     assert scope.target is not None
     policy = scope.target.attention
+    if policy.is_by_head:
+        facts.caches = []
     for part in facts.parts:
         if not isinstance(part.depth, int) or not policy.takes_head(part.depth):
             return (
                 f"its heads have {part.depth} features, and fused kernels take multiples of "
-                f"{policy.head_multiple} up to {policy.largest_head}"
+                f"{policy.head_multiple} from {policy.smallest_head} to {policy.largest_head}"
             )
     if attention.key.length != attention.value.length and attention.key.length == 1:
         return "one key stands for all the values"

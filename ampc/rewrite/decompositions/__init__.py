@@ -10,9 +10,10 @@ from ampc.rewrite.decompositions import (
     norms,
     pooling,
     quantized,
+    scatters,
 )
 
 __all__ = [
     "activations", "arithmetic", "attention", "convolution", "dropout", "embeddings", "norms",
-    "pooling", "quantized",
+    "pooling", "quantized", "scatters",
 ]  # fmt: skip

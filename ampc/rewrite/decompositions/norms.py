@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ampc.graph import marks
 from ampc.graph.builder import Tensor
+from ampc.graph.query import results
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import FLOAT
 from ampc.rewrite.decompositions.checks import is_ranked_fp32
@@ -19,6 +20,23 @@ def instance_norm(m: Match) -> list[Tensor]:
     variance = b.ReduceMean(centered * centered, spatial)
     normal = centered / b.Sqrt(variance + m.attribute("epsilon", 1e-5))
     return [normal * b.Reshape(scale, per_channel) + b.Reshape(bias, per_channel)]
+
+
+def _check_statistics(m: Match) -> str | None:
+    return is_ranked_fp32(m) if len(results(m.root)) > 1 else "it gives no statistics"
+
+
+@decomposition("norm-statistics", "LayerNormalization", check=_check_statistics, opset=18)
+def norm_statistics(m: Match) -> list[Tensor]:
+    """The mean and the inverse deviation, beside a norm that gives only its first result."""
+    exact = m.b.noting({marks.KEEP_FP32: "it computes a norm's statistics"})
+    x = exact.wrap(m.operands[0])
+    axes = list(range(m.attribute("axis", -1) % x.rank, x.rank))
+    mean = exact.ReduceMean(x, axes)
+    centered = x - mean
+    variance = exact.ReduceMean(centered * centered, axes)
+    inverse = exact.Reciprocal(exact.Sqrt(variance + m.attribute("epsilon", 1e-5)))
+    return [m.b.LayerNormalization(*m.operands, **m.root.attributes), mean, inverse]
 
 
 def _check_training(m: Match) -> str | None:

@@ -121,7 +121,7 @@ PROBES = [
     Probe("Tile", [_X, _ints(2, 1)]),
     Probe("Concat", [_X, _X], {"axis": 0}),
     Probe("Split", [_X], {"axis": 0, "num_outputs": 1}),
-    Probe("Slice", [_X, _ints(1), _ints(-1)]),
+    Probe("Slice", [_X, _ints(1), _ints(-1), _ints(0)]),
     Probe("Pad", [_X, _ints(1, 1, 1, 1)]),
     Probe("Where", [np.arange(32)[:, None] % 2 == 0, _X, _X]),
     Probe("Gather", [_X, _ROWS]),
