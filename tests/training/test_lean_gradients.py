@@ -66,8 +66,21 @@ def test_cross_entropy_makes_no_fp32_tensor_of_the_logits_size(name):
     assert relative_error(got, wanted) < (2e-2 if "dtype" in options else 2e-3)
 
 
+@pytest.mark.parametrize("name", ["causal_lm", "smoothed"])
+def test_cuda_has_the_kernels_of_a_16_bit_cross_entropy(name, null_device, tmp_path):
+    model, options = LOSSES[name]
+    compile_step(model(), **options | {"dtype": "bfloat16"}).save(tmp_path / "step.onnx")
+    plan = null_device.plan(tmp_path / "step.onnx", {"x": TOKENS, "labels": TOKENS})
+    assert plan["cpu_float_ops"] == {} and plan["copies_to_host"] == 0
+
+
 @pytest.mark.parametrize(
-    "options", [{"target": "webgpu"}, {"op_lists": ampc.OpLists(fp32=["MatMul"])}]
+    "options",
+    [
+        {"target": "webgpu"},
+        {"op_lists": ampc.OpLists(fp32=["MatMul"])},
+        {"op_lists": ampc.OpLists(fp32=["LogSoftmax"])},
+    ],
 )
 def test_the_softmax_is_fp32_where_the_logits_are_or_its_kernel_is_inexact(options):
     step = compile_step(language_model(), loss="cross_entropy:y", level="O2", **options)
