@@ -12,7 +12,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ampc.support.files import write_text
-from benchmarks import accuracy, cost, counts, decoders, exports, gpu, scale, training, webgpu
+from benchmarks import (
+    accuracy,
+    cost,
+    counts,
+    decoders,
+    exports,
+    fusion,
+    gpu,
+    scale,
+    training,
+    webgpu,
+)
 from benchmarks.harness import ROOT, Bench, machine, say
 from benchmarks.results import Result, replace_between_markers, section_text
 from models.corpus import CORPUS
@@ -24,6 +35,7 @@ SECTIONS: dict[str, Callable[[Bench], Result]] = {
     "accuracy": accuracy.measure,
     "webgpu": webgpu.measure,
     "counts": counts.measure,
+    "fusion": fusion.measure,
     "decoders": decoders.measure,
     "scale": scale.measure,
     "step-counts": training.measure_counts,

@@ -57,7 +57,7 @@ def low_cache_share(model: Path) -> float:
 
 
 def measure(bench: Bench) -> Result:
-    rows, counts, alike, caches, errors = [], [], {}, {}, {}
+    rows, counts, alike, caches, errors, launches, traffic = [], [], {}, {}, {}, {}, {}
     for name in DECODERS:
         source, folder = bench.entry(name), bench.folder(name)
         prompt = each_alone(bench.feeds(name), folder / "prompt")
@@ -83,6 +83,7 @@ def measure(bench: Bench) -> Result:
             )
         )
         plans = [step_counts(bench, model) for model in (source, wide, low)]
+        launches[name], traffic[name] = plans[-1]["launches"], plans[-1]["traffic_mb"]
         counts.append([name, *(joined([p["launches"], p["traffic_mb"]], ".0f") for p in plans)])
     result = Result()
     error = "Error, calibration / others / padded"
@@ -93,4 +94,6 @@ def measure(bench: Bench) -> Result:
     result.at_least("Greedy tokens alike on each other prompt", TOKENS, alike, "d")
     result.at_least("Share of the cache in 16 bits", 1, caches, ".2f")
     result.at_most("Error on the other prompts", 1e-2, errors, ".1e")
+    result.at_most("Launches with `--low-cache`", 600, launches, ".0f")
+    result.at_most("Traffic with `--low-cache`, MB", 317, traffic, ".0f")
     return result

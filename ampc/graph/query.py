@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ampc.graph.tensors import FLOATS
+from ampc.graph.tensors import FLOATS, is_constant
 
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
@@ -132,6 +132,19 @@ def ancestors(
         if node is not None and node not in found and not (stop and stop(value)):
             found.add(node)
             pending += reads(node)
+    return found
+
+
+def constant_nodes(graph: ir.Graph) -> set[ir.Node]:
+    """Those that depend on stored tensors alone, which a runtime can compute as it loads."""
+    found: set[ir.Node] = set()
+    for node in nodes(graph):
+        for value in node.inputs:
+            if value is not None and value.producer() not in found and not is_constant(value):
+                break
+        else:
+            if node.inputs and not subgraphs(node):
+                found.add(node)
     return found
 
 

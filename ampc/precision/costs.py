@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from ampc.graph import ops
 from ampc.graph.query import (
+    constant_nodes,
     element_type,
     is_float_cast,
     nodes,
@@ -36,11 +37,9 @@ def cost_terms(site_graph: SiteGraph, level: str, site_ends: Sequence[End]) -> I
     launch, sizes = site_graph.target.costs.launch, sizes_seen(site_graph.model)
     if sizes.synthetic:  # a probe is small so as to be quick, and launches would outweigh all else
         sizes = Sizes()
-    folded: set[ir.Value] = set()  # the runtime computes these once, when it loads the model
+    folded = constant_nodes(site_graph.model.graph)
     for site, own in zip(site_graph.sites, site_ends, strict=True):
-        if _is_folded(site.node, folded):
-            folded.update(site.writes)
-        elif own not in FIXED and (traffic := _traffic(site, sizes)):
+        if site.node not in folded and own not in FIXED and (traffic := _traffic(site, sizes)):
             yield Term(When.ANY_FP32, (own,), _SAVED * traffic)
     for value, reads in site_graph.reads.items():
         ends = [site_ends[e.index] if isinstance(e, Site) else fixed(e) for _, e in reads]
@@ -58,14 +57,8 @@ def cost_terms(site_graph: SiteGraph, level: str, site_ends: Sequence[End]) -> I
             yield Term(When.ANY_FP32 if is_o2 else When.ANY_LOW, tuple(ends), _CAST * size)
         else:
             ends.append(source)
-        yield Term(When.MIXED, tuple(ends), 1 if value in folded else launch + _CAST * size)
-
-
-def _is_folded(node: ir.Node, folded: set[ir.Value]) -> bool:
-    for value in node.inputs:
-        if value is not None and value not in folded and not is_constant(value):
-            return False
-    return bool(node.inputs) and not subgraphs(node)
+        is_folded = value.producer() in folded
+        yield Term(When.MIXED, tuple(ends), 1 if is_folded else launch + _CAST * size)
 
 
 def _traffic(site: Site, sizes: Sizes) -> int:
@@ -115,11 +108,9 @@ class Cost(NamedTuple):
 def run_cost(model: ir.Model, sizes: Sizes, *, in_fp32: bool = False) -> Cost:
     """One run, with a kernel for each float node. ``in_fp32`` is as if nothing were lowered."""
     traffic, launches = 0.0, 0
-    folded: set[ir.Value] = set()
+    folded = constant_nodes(model.graph)
     for node in nodes(model.graph):
-        if _is_folded(node, folded):
-            folded.update(node.outputs)
-        elif not (in_fp32 and is_float_cast(node)):
+        if node not in folded and not (in_fp32 and is_float_cast(node)):
             moved = node_traffic(node, sizes, in_fp32=in_fp32)
             traffic += moved
             launches += moved > 0

@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ampc.graph import marks
+from ampc.graph import marks, ops
 from ampc.graph.edit import given_name
 from ampc.graph.opset import RENAMED
 from ampc.graph.query import describe, name_of
@@ -31,6 +31,7 @@ _KEYS = ("format", "dtype", "level", "target", "low_io", "keep_opset", "nodes")
 _NODE_KEYS = ("result", "node", "op", "precision", "planned", "cause", "detail")
 _ONLY_IF_SET = ("fold_weights", "max_opset", "custom_ops")
 _SHOWN = 3
+_DROPPABLE = ops.REARRANGES | {"Cast"}  # a later release may find that they change nothing
 _MOST_BITS = 24
 
 
@@ -172,6 +173,8 @@ class PlanFile:
                     peak = max(map(abs, finite_bounds(value)))
                     if peak > largest(site_graph.dtype) and not fills_a_mask(site.node, value):
                         yield f"it lowers {value.name!r}, which holds {peak:.3g} and would overflow"
+        given = set(site_graph.model.meta.get(marks.GIVEN_TENSORS, ()))
+        keys.update(k for k, (op, _) in self.entries.items() if op in _DROPPABLE and k in given)
         for number, key in enumerate(key for key in self.entries if key not in keys):
             hint = did_you_mean(key, keys - self.entries.keys()) if number < _SHOWN else ""
             yield f"the model has no result {key!r}{hint}"

@@ -8,15 +8,33 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from ampc.graph.edit import prune
+from ampc.graph.ops import NORMS
 from ampc.graph.opset import opset_of
 from ampc.graph.query import nodes, op_name
+from ampc.graph.shapes.inference import Inference
 from ampc.rewrite.attention.rewrites import EXACT, LOOSE, wanted_opsets
 from ampc.rewrite.driver import Driver
 from ampc.rewrite.journal import Journal
 from ampc.rewrite.legalize import has_kernel, raise_for
-from ampc.rewrite.match import Scope
+from ampc.rewrite.match import Match, Scope
 from ampc.rewrite.rule import ATTENTION, FOLD, FUSE, KERNELS, Rewrite, Stage, of_stage
+from ampc.rewrite.simplify import casts, views
 from ampc.targets import Target
+
+
+def _unless_before_a_norm(m: Match) -> str | None:
+    """Such a Cast hides that the next residual reads the same sum as the norm."""
+    is_before = any(op_name(node) in NORMS for node in m.outputs[0].consumers())
+    return None if is_before else "no norm reads it"
+
+
+_CANCELLING = [
+    views.unchanged_shape,
+    views.view_of_view,
+    views.transpose_of_transpose,
+    views.idle_transpose,
+    replace(casts.idle_cast, check=_unless_before_a_norm),
+]
 
 
 def fuse(
@@ -46,18 +64,23 @@ def fuse_kernels(
             and all(has_kernel(target, op, max(opset, r.opset), dtype) for op in r.builds)
         ]
 
-    opset, count = opset_of(model), 0
+    def sweep(rewrites: list[Rewrite], scope: Scope) -> int:
+        if replaced := _sweep(rewrites, scope, may_raise_opset, journal):
+            prune(model.graph)
+        return replaced
+
+    opset = opset_of(model)
     scope = Scope(model, target=target, dtype=dtype, kept=kept or {}, peaks=peaks or {})
     without = journal.without if journal else set()
     scope.standard_ops = without >= beyond_the_standard()  # which is how a plan remembers it
-    for stage in (FOLD, ATTENTION, KERNELS):
-        own = replace(scope, spoken_for=spoken_for or {}) if stage is ATTENTION else scope
-        if stage is ATTENTION and may_raise_opset and not without >= {EXACT, LOOSE}:
-            raise_for(model, target, set(wanted_opsets(replace(own, memo={}))))
-        if replaced := _sweep(offered(stage), own, may_raise_opset, journal):
-            prune(model.graph)
-            count += replaced
-    return count
+    count = sweep(offered(FOLD), scope)
+    attending = replace(scope, spoken_for=spoken_for or {})
+    if may_raise_opset and not without >= {EXACT, LOOSE}:
+        raise_for(model, target, set(wanted_opsets(replace(attending, memo={}))))
+    if fused := sweep(offered(ATTENTION), attending):
+        # A mask's sizes no longer broadcast into the shapes after it, which proves more equal.
+        Inference(model.opset_imports).main_graph(model.graph)
+    return count + fused + sweep(_CANCELLING, scope) + sweep(offered(KERNELS), scope)
 
 
 def beyond_the_standard() -> set[str]:

@@ -92,3 +92,59 @@ def test_the_opset_is_raised_where_that_gives_a_kernel(keep_opset, precision):
         { a = Conv(x, w) c = Clip(a, low, high) y = Conv(c, w) }"""
     model = with_weights(parse(text, 11), w=(8, 8, 1, 1))
     assert convert(model, keep_opset=keep_opset).report.ops["Clip"] == {precision: 1}
+
+
+EMBEDDED = """g (float[N, T, 32] x) => (float[N, T, 32] y)
+    <int64[1] zero = {0}, int64[1] one = {1}> {
+    length = Shape<start=1, end=2>(x) ids = Slice(positions, zero, length, one)
+    rows = Gather(table, ids) sum = Add(rows, x) n = LayerNormalization(sum, gain, gain)
+    p = MatMul(n, w) y = Add(p, sum) }"""
+
+
+def embedded(positions):
+    return with_weights(parse(EMBEDDED), positions=positions, table=(9, 32), gain=(32,), w=(32, 32))
+
+
+@pytest.mark.parametrize("target", ["cuda", pytest.param("webgpu", marks=pytest.mark.webgpu)])
+def test_positions_go_into_the_first_norm(target):
+    model = embedded(np.arange(9)[None])
+    result = convert(model, data=FEEDS, target=target, device="cpu")
+    assert SKIP in result.report.ops
+    assert "Gather" not in result.report.ops
+    other = {"x": normal(3, 8, 32)}
+    device = "webgpu" if target == "webgpu" else "cpu"
+    assert ampc.check(model, result.model, other, device=device).error < 3e-3
+    assert "Gather" in convert(embedded(np.arange(9)[None, ::-1]), data=FEEDS).report.ops
+
+
+def test_a_cast_that_the_norm_and_the_residual_share_is_seen_through():
+    text = """g (float[N, T, 32] x) => (float[N, T, 32] y) {
+        p = MatMul(x, w) sum = Add(x, p) wide = Cast<to=1>(sum) n = LayerNormalization(wide, gain)
+        q = MatMul(n, w) y = Add(wide, q) }"""
+    assert SKIP in convert(with_weights(parse(text), w=(32, 32), gain=(32,))).report.ops
+
+
+def test_moves_that_cancel_are_dropped_and_older_plans_still_apply(tmp_path):
+    text = """g (float[N, 5, 32] x) => (float[N, 5, 32] y)
+        <int64[2] rows = {-1, 32}, int64[3] back = {-1, 5, 32}> {
+        p = MatMul(x, w) a = Transpose<perm=[1, 2, 0]>(p) b = Transpose<perm=[2, 0, 1]>(a)
+        c = Reshape(b, rows) d = Reshape(c, back) y = MatMul(d, w) }"""
+    model = with_weights(parse(text), w=(32, 32))
+    ampc.run_passes(model, "classify,place,cast").save_plan(tmp_path / "plan.json")
+    for result in (convert(model, data=FEEDS), convert(model, plan=tmp_path / "plan.json")):
+        assert set(result.report.ops) == {"MatMul", "Cast"}
+        assert judged_error(result.model, FEEDS, run_fp32(model, FEEDS)) < 2e-3
+
+
+def test_arithmetic_on_constants_is_left_for_the_runtime_to_fold(null_device, tmp_path):
+    text = """g (float[N, 8, 6, 6] x) => (float[N, 8, 6, 6] y) <int64[4] sizes = {1, 8, 6, 6}> {
+        t = Transpose<perm=[0, 3, 1, 2]>(table) r = Resize<mode="cubic">(t, "", "", sizes)
+        c = Conv(x, w) y = Add(c, r) }"""
+    model = with_weights(parse(text), table=(1, 16, 16, 8), w=(8, 8, 1, 1))
+    result = convert(model)
+    assert decisions(result)["r"] == ("float32", "folding")
+    assert result.report.ops["Transpose"] == {"float16": 1}
+    result.save(tmp_path / "folded.onnx")
+    assert (
+        "Resize" not in null_device.plan(tmp_path / "folded.onnx", {"x": normal(2, 8, 6, 6)})["ops"]
+    )

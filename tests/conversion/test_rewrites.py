@@ -70,7 +70,10 @@ def test_fusing_finds_true_patterns_only(body, expected):
 
 def test_unfused_patterns_are_treated_as_a_whole():
     gelu = convert(
-        written_out(PATTERNS[2][0]), keep_opset=True, op_lists=ampc.OpLists(low=["Tanh"])
+        written_out(PATTERNS[2][0]),
+        data={"x": normal(3, 8)},
+        keep_opset=True,
+        op_lists=ampc.OpLists(low=["Tanh"]),
     )
     assert {row.precision for row in gelu.report.nodes if row.op != "Cast"} == {"float16"}
     norm = convert(written_out(PATTERNS[4][0]), keep_opset=True, placement="follow")

@@ -149,14 +149,19 @@ PLANES = "hw = Constant<value_ints=[%s]>() m = ReduceMean(image, hw) d = Sub(ima
 PLANES += " q = Mul(d, d) v = ReduceMean(q, hw) e = Add(v, eps) r = Sqrt(e)"
 
 
+POSITIONS = """p = Constant<value=int64[1,4] {%s}>() t = Constant<value=float[4,1] {5, 6, 7, 8}>()
+    n = Shape<end=1>(x) s = Slice(p, a0, n, %s) y = Gather(t, s)"""
+
+
 def skip_norm(norm, sum_is_read):
     """Without a bias, a LayerNorm whose sum has no other reader is left to the runtime."""
     end = f"n = {norm} y = Mul(n, t)" if sum_is_read else f"y = {norm}"
     plain = [f"a = Exp(z) t = Add(z, a) {end}"]
     is_left = "Layer" in norm and "Simplified" not in norm and not sum_is_read
     return Example(
-        [f"{SUM} {end}", f"{ROWS} t = Add(b, z) {end}", *([] if is_left else plain)],
-        [f"a = ReduceMean(z, a0) t = Add(z, a) {end}",
+        [f"{SUM} {end}", f"{ROWS} t = Add(b, z) {end}", *([] if is_left else plain),
+         f"a = ReduceMean(z, a0) t = Add(a, z) {end}"],
+        [f"a = ReduceMean(z, last) t = Add(z, a) {end}",
          f"b = Add(x, g) t = Add(x, b) {end}",
          f"{SUM} {end}".replace("t = Add", "t = Sub"),
          *(plain if is_left else [])],
@@ -183,6 +188,9 @@ EXAMPLES = {
     "residual-layer-norm-and-sum": skip_norm("LayerNormalization(t, g)", True),
     "residual-rms-norm": skip_norm("SimplifiedLayerNormalization<epsilon=0.01>(t, g)", False),
     "residual-rms-norm-and-sum": skip_norm("SimplifiedLayerNormalization(t, g)", True),
+    "slice-of-table": Example(
+        [POSITIONS % ("0, 1, 2, 3", "last")],
+        [POSITIONS % ("0, 1, 3, 2", "last"), POSITIONS % ("0, 1, 2, 3", "a0")]),
     "scale-into-weight": Example(
         [f"{MATRIX} p = MatMul(z, u) b = Add(p, g) y = Mul(g, b)",
          f"{MATRIX} p = MatMul(z, u) y = Div(p, g)",

@@ -6,8 +6,11 @@ import math
 
 import numpy as np
 
+from ampc.graph import ops
+from ampc.graph.query import constant_nodes, op_name
+from ampc.graph.shapes.dims import static_dims
 from ampc.graph.spread import is_never_flat
-from ampc.graph.tensors import convert_array, smallest_normal
+from ampc.graph.tensors import SMALL, convert_array, is_constant, smallest_normal
 from ampc.precision.rules.base import Findings, RuleContext, rule
 from ampc.targets.arithmetic import Holds
 from ampc.targets.formulas.norms import epsilon_of
@@ -20,6 +23,17 @@ def left_to_the_cpu(context: RuleContext) -> Findings:
     for site, found in context.site_graph.arithmetic.items():
         if found.is_on_host:
             yield site, "the provider runs it on the CPU, in fp32"
+
+
+@rule("folding")
+def folded_on_loading(context: RuleContext) -> Findings:
+    """A node that reads a large weight itself is left, since that would be stored in fp32."""
+    site_graph = context.site_graph
+    for node in constant_nodes(site_graph.model.graph):
+        for site in site_graph.of_node.get(node, ()) if op_name(node) not in ops.MOVES else ():
+            large = [v for v in site.inputs if math.prod(static_dims(v) or ()) > SMALL]
+            if large and not any(map(is_constant, large)):
+                yield site, "it is constant, and the runtime computes it once only in fp32"
 
 
 @rule("setting")

@@ -45,17 +45,21 @@ def _pattern(fused: str, gives_sum: bool) -> Callable[..., Pattern | tuple[Patte
 
 
 def _check(m: Match) -> str | None:
-    term, dims = m.get("biased") or m["x"], dims_of(m["skip"])
+    term = m.get("biased") or m["x"]
+    dims, added = dims_of(term), dims_of(m["skip"])
     if any(element_type(value) != FLOAT for value in (term, m["scale"])):
         return "it is not in fp32"
-    if dims is None or len(dims) != 3 or None in dims or dims_of(term) != dims:
-        return "the two terms are not proved to have one shape, of rank 3"
+    if dims is None or len(dims) != 3 or None in dims:
+        return "the sum is not of rank 3"
+    if added not in (dims, dims[1:], (1, *dims[1:])):
+        return "the two terms are not proved to have one shape, but for the batch"
     if m.attribute("axis", -1) not in (-1, 2) or dims[-1] != m.sizes["D"]:
         return "it does not normalize the last axis alone"
     if len(results(m.root)) > 1:
         return "its statistics are read"
     gives_sum = m["sum"] in m.outputs
-    if m.root.op_type == "LayerNormalization" and not gives_sum and m.get("bias") is None:
+    is_plain = added == dims and not gives_sum and m.get("bias") is None
+    if m.root.op_type == "LayerNormalization" and is_plain:
         return "the runtime fuses it by itself"
     why = None if gives_sum else m.range_objection(m["sum"])
     return why or (bias_objection(m) if m.get("bias") else None)
