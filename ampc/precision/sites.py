@@ -25,11 +25,9 @@ from ampc.targets.arithmetic import IN_FP32, Arithmetic
 
 _FIRST_OPERAND_IS_NOT_DATA = {"Cast", "OneHot", "MelWeightMatrix"}
 # The CPU provider runs an fp16 node by widening its operands, so it cannot load one that has none.
-_MAKES_FLOATS = ops.RANDOM | {"EyeLike", "BlackmanWindow", "HammingWindow", "HannWindow"}
-_NOT_ON_THE_CPU = "in 16 bits the model would not load on the CPU provider"
 _NEVER_LOWERED = {
     "BitCast": "it reads the bits of its operand",
-    "MelWeightMatrix": _NOT_ON_THE_CPU,
+    "MelWeightMatrix": "in 16 bits the model would not load on the CPU provider",
     "Optional": "optional values keep their type",
     "OptionalGetElement": "optional values keep their type",
     "OptionalHasElement": "optional values keep their type",
@@ -195,8 +193,6 @@ class _Finder:
             obstacle = ("unknown", f"{op} is not an op that ampc knows")
         elif op in _NEVER_LOWERED or quirk:
             obstacle = ("kernel", quirk or _NEVER_LOWERED[op])
-        elif op in _MAKES_FLOATS and not floats and self.site_graph.dtype == ir.DataType.FLOAT16:
-            obstacle = ("kernel", _NOT_ON_THE_CPU)
         elif is_float_cast(node) and writes:
             obstacle = ("cast", "the model's own Cast keeps its type")
         elif any(value.type is None for value in (*operands(node), *results(node))):

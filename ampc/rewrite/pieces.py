@@ -22,6 +22,7 @@ from ampc.rewrite.match import Match
 from ampc.rewrite.rule import LIMITS, decomposition
 from ampc.targets.target import Limits
 
+_LONGEST_CHEAP = "longest axis whose index is cheap"  # in the memo
 _LONG_AXIS = 1024
 """Up to this, the index of an axis costs less than one more pass over a tensor of many rows."""
 _FIRST_WITH_SIZES_AS_OPERAND = 13
@@ -43,7 +44,7 @@ def limit_pieces(model: ir.Model, limits: Limits, *, on_every_axis: bool = False
     """
     driver = Driver(model, [split_tree, concat_tree])
     driver.scope.memo[Limits] = limits
-    driver.scope.memo[_index_is_costly] = 0 if on_every_axis else _LONG_AXIS
+    driver.scope.memo[_LONGEST_CHEAP] = 0 if on_every_axis else _LONG_AXIS
     return driver.sweep() > 0
 
 
@@ -85,7 +86,7 @@ def _length(value: ir.Value, axis: int) -> int | None:
 
 
 def _index_is_costly(m: Match, whole: ir.Value, axis: int) -> bool:
-    length, longest = _length(whole, axis), m.scope.memo[_index_is_costly]
+    length, longest = _length(whole, axis), m.scope.memo.get(_LONGEST_CHEAP, 0)
     return length is None or length > longest or len(dims_of(whole) or ()) == 1
 
 

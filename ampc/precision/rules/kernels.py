@@ -16,6 +16,7 @@ from ampc.targets.arithmetic import Holds
 from ampc.targets.formulas.norms import epsilon_of
 
 _TOLERABLE_LOSS = 1e-2
+_MAKES_FLOATS = ops.RANDOM | ops.named("BlackmanWindow EyeLike HammingWindow HannWindow")
 
 
 @rule("host")
@@ -23,6 +24,13 @@ def left_to_the_cpu(context: RuleContext) -> Findings:
     for site, found in context.site_graph.arithmetic.items():
         if found.is_on_host:
             yield site, "the provider runs it on the CPU, in fp32"
+
+
+@rule("loading")
+def makes_floats_from_none(context: RuleContext) -> Findings:
+    for site in context.site_graph.with_op(*_MAKES_FLOATS) if context.has_narrow_range else ():
+        if not site.reads:
+            yield site, "in fp16 the model would not load on the CPU provider"
 
 
 @rule("folding")
