@@ -62,12 +62,11 @@ def measure(bench: Bench) -> Result:
         source, folder = bench.entry(name), bench.folder(name)
         prompt = each_alone(bench.feeds(name), folder / "prompt")
         others = each_alone(bench.feeds(name, "held_out.npz"), folder / "others")
-        low, wide = folder / "low-cache.onnx", folder / "fp32-cache.onnx"
+        low, together = folder / "low-cache.onnx", bench.entry(name, "held_out.npz")
         made = ampc(bench, "convert", source, "-o", low, "--data", prompt, "--low-cache")
-        ampc(bench, "convert", source, "-o", wide, "--data", prompt)
-        alone = ampc(bench, "check", source, low, "--data", others, "--generate", str(TOKENS))
-        padded = ampc(bench, "check", source, low, "--data", bench.entry(name, "held_out.npz"))
-        prompts = alone["generation"]["prompts"]
+        alone = ampc(bench, "check", source, low, "--data", others)
+        padded = ampc(bench, "check", source, low, "--data", together, "--generate", str(TOKENS))
+        prompts = padded["generation"]["prompts"]
         same = [TOKENS if p["parts_at"] is None else p["parts_at"] for p in prompts]
         lead = min((margin for p in prompts for margin in p["margins"]), default=FAILED)
         figures = [FAILED if r["error"] is None else r["error"] for r in (made, alone, padded)]
@@ -82,15 +81,13 @@ def measure(bench: Bench) -> Result:
                 joined([made["low_share"]], ".3f"),
             )
         )
-        plans = [step_counts(bench, model) for model in (source, wide, low)]
+        plans = [step_counts(bench, model) for model in (source, low)]
         launches[name], traffic[name] = plans[-1]["launches"], plans[-1]["traffic_mb"]
         counts.append([name, *(joined([p["launches"], p["traffic_mb"]], ".0f") for p in plans)])
     result = Result()
     error = "Error, calibration / others / padded"
     result.table(("Model", "Tokens alike", "Closest choice", error, "Size", "Share of work"), rows)
-    result.table(
-        ("Launches / traffic in MB (counts)", "fp32", "fp16", "With `--low-cache`"), counts
-    )
+    result.table(("Launches / traffic in MB (counts)", "fp32", "fp16 with `--low-cache`"), counts)
     result.at_least("Greedy tokens alike on each other prompt", TOKENS, alike, "d")
     result.at_least("Share of the cache in 16 bits", 1, caches, ".2f")
     result.at_most("Error on the other prompts", 1e-2, errors, ".1e")
