@@ -102,7 +102,8 @@ def test_the_command_shards_batches(cli, job, tmp_path):
     assert run.returncode == 0, run.stderr
     shared = json.loads(run.stdout)  # which only one rank may have printed
     assert (shared["ranks"], shared["steps"], alone["steps"]) == (2, 6, 6)
-    assert shared["evaluation"].pop("metrics") == alone["evaluation"].pop("metrics")
+    for key in ("metrics", "perplexity"):
+        assert shared["evaluation"].pop(key) == alone["evaluation"].pop(key)
     assert shared["evaluation"] == pytest.approx(alone["evaluation"], rel=1e-5)
     states = (load_file(tmp_path / name / "checkpoint.safetensors") for name in ("shared", "alone"))
     assert relative_error(*states) < 1e-5
