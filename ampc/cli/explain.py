@@ -24,7 +24,7 @@ def command(
     as_json: common.AsJson = False,
     **options: Any,
 ) -> None:
-    """Calls per op type and precision, and why nodes are fp32.
+    """Calls per op type and precision, why nodes are fp32, and why a Softmax is not fused.
 
     A lowered model or a step is described as it is; any other as convert would leave it.
     """
@@ -57,4 +57,5 @@ def command(
     text.show_op_counts(report)
     say("")
     text.show_reasons(report)
+    text.show_unfused(report)
     text.show_shares(report)

@@ -39,6 +39,16 @@ FILLS_MASK = "ampc.fills_mask"
 """A ``MaskFill``, on a Where that masks scores. If the result is lowered, the cast pass sets the
 fill to the 16-bit type's lowest number."""
 
+FITS_16_BITS = "ampc.fits_16_bits"
+"""True on a node that bounds a mask, so that 16 bits hold its result whatever it reads. If it is
+not lowered to fp16 after all, the cast pass deepens its ``MASK_FLOOR``."""
+
+FUSES_ATTENTION = "ampc.fuses_attention"
+"""True on an attention op that a rewrite built. Each of its rows of weights adds up to 1."""
+
+MASK_FLOOR = -(2.0**15)
+"""A hidden key's bias: far below any fp16 score, yet a score can be added to it in fp16."""
+
 INHERITED = (ROLE, KEEP_FP32, ON_LOGITS, SUMS_GRADIENTS)
 """The marks that a node passes on to those that replace it."""
 

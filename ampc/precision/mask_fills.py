@@ -12,7 +12,6 @@ from ampc.graph.query import element_type, is_float_cast, op_name, operands
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import largest, scalar_constant
 from ampc.precision.sites import SiteGraph
-from ampc.rewrite.attention.marks import FITS_16_BITS, FLOOR
 
 _FP32_FLOOR = -1e30
 _BFLOAT16_FLOOR = -(2.0**24)  # a kernel that rescales an empty row's maximum must not overflow
@@ -55,14 +54,16 @@ def settle_mask_fills(site_graph: SiteGraph) -> None:
 
 def _deepen_floors(site_graph: SiteGraph) -> bool:
     """Outside fp16, a fused attention's scores may grow past the floor that suits that type."""
-    bounds = [s.node for s in site_graph.with_op("Where", "Max") if FITS_16_BITS in s.node.meta]
+    bounds = [
+        s.node for s in site_graph.with_op("Where", "Max") if marks.FITS_16_BITS in s.node.meta
+    ]
     for node in bounds:
         types = _types_taken(node.outputs[0])
         if ir.DataType.FLOAT16 in types:
             continue
         floor = _BFLOAT16_FLOOR if ir.DataType.BFLOAT16 in types else _FP32_FLOOR
         for index, value in enumerate(operands(node)):
-            if scalar_constant(value) == FLOOR:
+            if scalar_constant(value) == marks.MASK_FLOOR:
                 deeper = Builder.replacing(site_graph.model, node).constant(floor, value.dtype)
                 node.replace_input_with(index, deeper.value)
     return bool(bounds)

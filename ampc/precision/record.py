@@ -1,4 +1,4 @@
-"""Why nodes stayed fp32, kept in a lowered model's metadata.
+"""Why nodes stayed fp32 or unfused, kept in a lowered model's metadata.
 
 ``ampc explain`` reads it, and so does a second conversion, which would otherwise lower what the
 first one had to measure to keep.
@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 
 from ampc.graph.tensors import dtype_name
 from ampc.precision.plan import Decision, Plan
+from ampc.rewrite.attention.rewrites import unfused
 from ampc.support.config import check_format, parse_json
 from ampc.support.errors import AmpcError
 
@@ -27,6 +29,8 @@ class Record:
     target: str
     kept: dict[str, Decision]
     """By ``Site.key``."""
+    unfused: dict[str, str]
+    """Why each Softmax is no part of a fused attention, by its name."""
 
 
 def write_record(plan: Plan, level: str) -> None:
@@ -35,13 +39,15 @@ def write_record(plan: Plan, level: str) -> None:
     for site, decision in zip(site_graph.sites, plan.decisions, strict=True):
         if not decision.low and decision.cause != "cast":
             reasons.setdefault(decision, []).append(site.key)
-    record = {
+    record: dict[str, Any] = {
         "format": FORMAT,
         "dtype": dtype_name(site_graph.dtype),
         "level": level,
         "target": site_graph.target.name,
         "fp32": [{"cause": d.cause, "detail": d.detail, "results": k} for d, k in reasons.items()],
     }
+    if softmaxes := unfused(site_graph.model):
+        record["unfused"] = softmaxes
     site_graph.model.metadata_props[KEY] = json.dumps(record, separators=(",", ":"))
 
 
@@ -57,6 +63,7 @@ def read_record(model: ir.Model) -> Record | None:
             for entry in record["fp32"]
             for key in entry["results"]
         }
-        return Record(record["dtype"], record["level"], record["target"], kept)
-    except (KeyError, TypeError):
+        softmaxes = {name: str(why) for name, why in record.get("unfused", {}).items()}
+        return Record(record["dtype"], record["level"], record["target"], kept, softmaxes)
+    except (AttributeError, KeyError, TypeError):
         raise AmpcError(f"{where} is damaged; remove that key") from None

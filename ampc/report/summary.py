@@ -20,6 +20,7 @@ from ampc.precision.costs import low_share
 from ampc.precision.plan import Decision, Plan
 from ampc.precision.ranges import Ranges
 from ampc.precision.record import read_record
+from ampc.rewrite.attention.rewrites import unfused
 from ampc.targets.releases import runtime_needed
 
 _NOT_FLOAT = "other"
@@ -72,6 +73,8 @@ class Report:
     """A step's gradient against O0's. None at O0, and if the model was not to be run."""
     search: SearchRecord | None = None
     """None if the first plan was good enough."""
+    unfused: dict[str, str] = field(default_factory=dict)
+    """Why each Softmax is no part of a fused attention, by its name."""
 
     @property
     def error(self) -> float | None:
@@ -147,6 +150,7 @@ def summarize(context: Context) -> Report:
         search=context.find(facts.SEARCH),
         cost=context.find(facts.COST),
         needs=runtime_needed(model),
+        unfused=unfused(model) | (record.unfused if (record := read_record(model)) else {}),
         outdated_by=context.expired.get(facts.MEASUREMENT),
     )
 

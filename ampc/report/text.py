@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -184,6 +185,17 @@ def show_shares(report: Report) -> None:
         show_table(("node", "op", "share of the error in 16 bits", "now"), rows[:_SHARES_IN_TABLE])
 
 
+def show_unfused(report: Report) -> None:
+    """Reasons that differ only in their names and numbers count as one."""
+    alike: dict[str, list[str]] = {}
+    for name, why in report.unfused.items():
+        alike.setdefault(re.sub(r"'[^']*'|[\d.]+", "", why), []).append(name)
+    rows = [(len(names), names[0], report.unfused[names[0]]) for names in alike.values()]
+    if rows:
+        say("")
+        show_table(("Softmax", "first node", "why it is not fused into attention"), rows)
+
+
 def show_nodes(report: Report) -> None:
     shares = report.search.shares if report.search else {}
     for row in report.nodes:
@@ -191,6 +203,8 @@ def show_nodes(report: Report) -> None:
         if (share := shares.get(row.name)) is not None:
             why += f"; its share of the error in 16 bits is {share_text(share)}"
         say(f"{row.name}: {row.op} in {row.precision}{why}")
+        if row.name in report.unfused:
+            say(f"  not fused into attention: {report.unfused[row.name]}")
 
 
 def show_timings(report: Report) -> None:

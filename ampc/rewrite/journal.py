@@ -34,6 +34,11 @@ class Journal:
         entry = Entry(rewrite, tuple(nodes), reason)
         self._refused.setdefault((rewrite, entry.nodes[-1]), entry)
 
+    def reason(self, rewrite: str, root: str) -> str | None:
+        """Why the rewrite was first refused at the node of this name."""
+        entry = self._refused.get((rewrite, root))
+        return None if entry is None else entry.reason
+
     @property
     def refusals(self) -> list[Entry]:
         """The matches that stayed, less those of which a part was rewritten after all."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ampc.graph import ops
+from ampc.graph import marks, ops
 from ampc.graph.query import attribute, element_type, op_name, operands
 from ampc.graph.shapes.dims import Dim, dims_of, follows_from_inputs
 from ampc.graph.shapes.reductions import summed_sizes
@@ -16,7 +16,6 @@ from ampc.graph.tensors import FLOATS, is_constant
 from ampc.precision.rules.base import Findings, RuleContext, because, is_outer_product, rule
 from ampc.precision.rules.sums import stays_large
 from ampc.precision.sites import Site
-from ampc.rewrite.attention.marks import FITS_16_BITS
 
 _LONGER = 2**14
 """How many times longer than in calibration an axis may be: half a million, for a probe's 32."""
@@ -105,7 +104,7 @@ def _position_biases(context: RuleContext) -> Findings:
     if not scaled:
         return
     reached = set(scaled)
-    masks = [site for site in context.forward("Max") if FITS_16_BITS in site.node.meta]
+    masks = [site for site in context.forward("Max") if marks.FITS_16_BITS in site.node.meta]
     for softmax in (*context.forward("Softmax"), *masks):
         if path := context.upstream(softmax.inputs, reached.__contains__):
             why = f"{softmax.node.name!r} reads scores that grow with the position"

@@ -25,7 +25,6 @@ from ampc.graph.tensors import (
 from ampc.precision.mask_fills import fills_a_mask
 from ampc.precision.rules.base import Findings, RuleContext, is_light, rule
 from ampc.precision.sites import Site
-from ampc.rewrite.attention.marks import FITS_16_BITS
 
 _MARGIN = 16  # how far inside the type's range an estimate must be to count as safe
 _TOLERABLE_LOSS = 4e-3
@@ -51,7 +50,7 @@ def out_of_range(context: RuleContext) -> Findings:
         site = context.site_graph.sites[heapq.heappop(pending)]
         why = next(sizes[value][1] for value in site.inputs if value in sizes)
         yield site, why
-        if FITS_16_BITS in site.node.meta:
+        if marks.FITS_16_BITS in site.node.meta:
             continue
         size = _result_size(context, site, sizes)
         for value in site.writes:
@@ -74,7 +73,7 @@ def _constants(context: RuleContext) -> Iterator[tuple[ir.Value, float, str, lis
         if peak > context.limit:
             yield value, peak, f"{value.name!r} holds {peak:.3g}, beyond the type's range", readers
         elif peak * _MARGIN > context.limit:
-            readers = [s for s in readers if FITS_16_BITS not in s.node.meta]
+            readers = [s for s in readers if marks.FITS_16_BITS not in s.node.meta]
             unmeasured = [s for s in readers if any(context.peak(v) is None for v in s.writes)]
             yield value, peak, f"{value.name!r} holds {peak:.3g}, near the type's limit", unmeasured
         elif 0 < peak < smallest_normal(site_graph.dtype) * _MARGIN and _is_lost(context, data):

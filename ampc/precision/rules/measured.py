@@ -8,7 +8,6 @@ from ampc.graph import marks, ops
 from ampc.graph.query import operands
 from ampc.graph.tensors import smallest_normal
 from ampc.precision.rules.base import Findings, RuleContext, rule
-from ampc.rewrite.attention.marks import FITS_16_BITS
 
 
 @rule("overflow")
@@ -21,7 +20,7 @@ def overflow(context: RuleContext) -> Findings:
         for value in site.writes:
             if fill := site.node.meta.get(marks.FILLS_MASK):  # calibration saw the fill
                 peaks[value] = peaks.get(operands(site.node)[3 - fill.position])
-            elif FITS_16_BITS in site.node.meta:
+            elif marks.FITS_16_BITS in site.node.meta:
                 peaks[value] = None
             elif (peak := context.peak(value)) is not None or site.op not in ops.EXACT:
                 peaks[value] = peak

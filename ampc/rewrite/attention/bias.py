@@ -1,6 +1,6 @@
 """An attention's masks and biases as the one term that a fused kernel adds, in 16 bits' range.
 
-A hidden key gets ``FLOOR``. Where the graph does not prove that each entry is either moderate or
+A hidden key gets ``marks.MASK_FLOOR``. Where the graph does not prove that each entry is either moderate or
 hiding, each row's maximum is taken off first, which a softmax does not notice.
 """
 
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ampc.graph import ops
+from ampc.graph import marks, ops
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.opset import opset_of
 from ampc.graph.query import op_name, operands, produced_by
@@ -21,7 +21,6 @@ from ampc.graph.tensors import FLOAT, FLOATS, INT64, largest
 from ampc.rewrite.attention.bands import scaling, uniform
 from ampc.rewrite.attention.find import Attention
 from ampc.rewrite.attention.levels import HIDING, MODERATE, levels_of
-from ampc.rewrite.attention.marks import FITS_16_BITS, FLOOR
 from ampc.rewrite.attention.masks import SELECTED, SWALLOWING, Mask
 from ampc.rewrite.attention.scores import Masking
 from ampc.rewrite.pattern import changes_nothing
@@ -53,14 +52,14 @@ def build_bias(b: Builder, attention: Attention, mask: Mask, plane: Tensor, is_e
             peak = _row_maximum(term)
             shows_scores = (peak > SWALLOWING).cast(FLOAT).value if is_exact else None
             term = term - peak
-        term = _bounded(b).Max(term, FLOOR) if mask.may_hide else term
+        term = _bounded(b).Max(term, marks.MASK_FLOOR) if mask.may_hide else term
     if attention.layout.sizes.of(term.value)[2:] != (attention.query.length, attention.key.length):
         term = b.Expand(term, plane)
     return Bias(term.value, shows_scores, has_keys)
 
 
 def _bounded(b: Builder) -> Builder:
-    return b.noting({FITS_16_BITS: True})
+    return b.noting({marks.FITS_16_BITS: True})
 
 
 def _row_maximum(term: Tensor, op: str = "ReduceMax") -> Tensor:
@@ -81,7 +80,7 @@ def _by_integers(b: Builder, attention: Attention, mask: Mask) -> Tensor | None:
         return None
     numbers = b.wrap(value)
     best = _row_maximum(numbers, "ReduceMax" if factor > 0 else "ReduceMin")
-    shown = _bounded(b).Where(b.Equal(numbers, best), 0.0, FLOOR)
+    shown = _bounded(b).Where(b.Equal(numbers, best), 0.0, marks.MASK_FLOOR)
     return _by_head(shown, attention, step)
 
 
@@ -114,7 +113,7 @@ def _selected(b: Builder, attention: Attention, mask: Mask) -> Tensor | None:
     if others or step.factor != 1:
         return None
     if step.fill is not None:
-        branches = [0.0, FLOOR][:: 1 if step.keeps else -1]
+        branches = [0.0, marks.MASK_FLOOR][:: 1 if step.keeps else -1]
         return _by_head(_bounded(b).Where(_compact(b, step.value), *branches), attention, step)
     if (node := produced_by(step.value, "Where")) is None or not mask.may_hide:
         return None
@@ -122,7 +121,7 @@ def _selected(b: Builder, attention: Attention, mask: Mask) -> Tensor | None:
     chosen: list[float | ir.Value] = []
     for branch in given:
         if (number := uniform(branch)) is not None:
-            chosen.append(max(number, FLOOR))
+            chosen.append(max(number, marks.MASK_FLOOR))
         elif all(low >= -MODERATE for low, _ in levels_of(branch)):
             chosen.append(branch)
         else:

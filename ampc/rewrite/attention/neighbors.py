@@ -5,14 +5,13 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from ampc.graph import ops
+from ampc.graph import marks, ops
 from ampc.graph.builder import Tensor
 from ampc.graph.query import attribute, op_name, operand, operands
 from ampc.graph.shapes.dims import dims_of, static_dims
 from ampc.graph.tensors import largest
 from ampc.rewrite.attention.find import Operand
 from ampc.rewrite.attention.layouts import Layout
-from ampc.rewrite.attention.marks import FUSES_ATTENTION
 from ampc.rewrite.attention.projections import (
     Projection,
     constant_behind,
@@ -33,7 +32,7 @@ _MARGIN = 16
 
 
 def _is_fused(value: ir.Value) -> bool:
-    return (node := value.producer()) is not None and FUSES_ATTENTION in node.meta
+    return (node := value.producer()) is not None and marks.FUSES_ATTENTION in node.meta
 
 
 def _late_bias(
@@ -77,7 +76,7 @@ def _decoding_step(value: ir.Value) -> ir.Node | None:
         if len(readers) != 1:
             return None
         (node,) = readers
-        if FUSES_ATTENTION in node.meta:
+        if marks.FUSES_ATTENTION in node.meta:
             return node if op_name(node) == "Attention" and operand(node, 4) else None
         if op_name(node) not in _BETWEEN:
             return None

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from ampc.graph import marks
 from ampc.graph.builder import Tensor
 from ampc.graph.opset import opset_of
 from ampc.graph.query import name_of, nodes, op_name
@@ -15,9 +16,9 @@ from ampc.rewrite.attention.facts import Facts
 from ampc.rewrite.attention.find import find_attention
 from ampc.rewrite.attention.levels import MODERATE, levels_of
 from ampc.rewrite.attention.lowering import LOWERINGS, Lowering
-from ampc.rewrite.attention.marks import FUSES_ATTENTION
 from ampc.rewrite.attention.site import Site
 from ampc.rewrite.attention.sizes import sizes_in
+from ampc.rewrite.journal import journal_of
 from ampc.rewrite.legalize import has_kernel
 from ampc.rewrite.match import Match, Scope
 from ampc.rewrite.pattern import Ops, Pattern
@@ -28,7 +29,7 @@ _OLDEST_OPSET = min(lowering.opset for lowering in LOWERINGS.values())
 
 
 def _pattern(op: Ops) -> Pattern:
-    return op.one_of(*_ROOTS)(...).where(lambda v: FUSES_ATTENTION not in v.producer().meta)
+    return op.one_of(*_ROOTS)(...).where(lambda v: marks.FUSES_ATTENTION not in v.producer().meta)
 
 
 def wanted_opsets(scope: Scope) -> Iterator[int]:
@@ -40,6 +41,16 @@ def wanted_opsets(scope: Scope) -> Iterator[int]:
             continue
         if not isinstance(lowering := _choice(scope, facts, may_raise=True), str):
             yield from (lowering.opset, _OLDEST_OPSET)
+
+
+def unfused(model: ir.Model) -> dict[str, str]:
+    """Why each Softmax that was tried is still one, by its name."""
+    journal, found = journal_of(model), {}
+    left_out = f"the rewrite {EXACT!r} is left out" if EXACT in journal.without else None
+    for name in (name_of(node) for node in nodes(model.graph) if op_name(node) == "Softmax"):
+        if why := journal.reason(EXACT, name) or left_out:
+            found[name] = why
+    return found
 
 
 def _facts(scope: Scope, node: ir.Node) -> Facts | str:

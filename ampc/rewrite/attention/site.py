@@ -12,7 +12,6 @@ from ampc.graph.shapes.dims import dims_of
 from ampc.rewrite.attention.bias import Bias, build_bias
 from ampc.rewrite.attention.facts import Facts
 from ampc.rewrite.attention.find import ROWS, Operand
-from ampc.rewrite.attention.marks import FUSES_ATTENTION
 from ampc.rewrite.attention.masks import key_of
 from ampc.rewrite.attention.projections import (
     Projection,
@@ -122,7 +121,7 @@ class Site:
         """The fused op's result, laid out as the tensor that it replaces."""
         layout, result = self.attention.layout, self.attention.result
         for node in filter(None, [y.value.producer()]):
-            node.meta[FUSES_ATTENTION] = True
+            node.meta[marks.FUSES_ATTENTION] = True
         y.value.shape = ir.Shape(layout.dims(("b", "s", "hgd") if order == ROWS else BY_HEAD))
         y = y if self.late_bias is None else y + self.late_bias
         y = self.times_flags(y, self.bias and self.bias.has_keys)
