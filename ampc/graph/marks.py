@@ -41,7 +41,7 @@ fill to the 16-bit type's lowest number."""
 
 FITS_16_BITS = "ampc.fits_16_bits"
 """True on a node that bounds a mask, so that 16 bits hold its result whatever it reads. If it is
-not lowered to fp16 after all, the cast pass deepens its ``MASK_FLOOR``."""
+lowered to bf16, the cast pass deepens its ``MASK_FLOOR``."""
 
 FUSES_ATTENTION = "ampc.fuses_attention"
 """True on an attention op that a rewrite built. Each of its rows of weights adds up to 1."""

@@ -13,7 +13,6 @@ from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import largest, scalar_constant
 from ampc.precision.sites import SiteGraph
 
-_FP32_FLOOR = -1e30
 _BFLOAT16_FLOOR = -(2.0**24)  # a kernel that rescales an empty row's maximum must not overflow
 
 
@@ -53,25 +52,21 @@ def settle_mask_fills(site_graph: SiteGraph) -> None:
 
 
 def _deepen_floors(site_graph: SiteGraph) -> bool:
-    """Outside fp16, a fused attention's scores may grow past the floor that suits that type."""
-    bounds = [
-        s.node for s in site_graph.with_op("Where", "Max") if marks.FITS_16_BITS in s.node.meta
-    ]
-    for node in bounds:
-        types = _types_taken(node.outputs[0])
-        if ir.DataType.FLOAT16 in types:
-            continue
-        floor = _BFLOAT16_FLOOR if ir.DataType.BFLOAT16 in types else _FP32_FLOOR
+    """In bf16, a fused attention's scores may grow past the floor that suits fp16."""
+    sites = site_graph.with_op("Where", "Max") if site_graph.dtype == ir.DataType.BFLOAT16 else ()
+    bounds = [site.node for site in sites if marks.FITS_16_BITS in site.node.meta]
+    for node in filter(_reaches_bfloat16, bounds):
         for index, value in enumerate(operands(node)):
             if scalar_constant(value) == marks.MASK_FLOOR:
-                deeper = Builder.replacing(site_graph.model, node).constant(floor, value.dtype)
-                node.replace_input_with(index, deeper.value)
+                b = Builder.replacing(site_graph.model, node)
+                node.replace_input_with(index, b.constant(_BFLOAT16_FLOOR, value.dtype).value)
     return bool(bounds)
 
 
-def _types_taken(value: ir.Value) -> set[ir.DataType | None]:
-    after = [node for node in value.consumers() if op_name(node) in ops.MOVES | {"Cast"}]
-    return {element_type(value)}.union(*(_types_taken(node.outputs[0]) for node in after))
+def _reaches_bfloat16(node: ir.Node) -> bool:
+    value = node.outputs[0]
+    after = (reader for reader in value.consumers() if op_name(reader) in ops.MOVES | {"Cast"})
+    return element_type(value) == ir.DataType.BFLOAT16 or any(map(_reaches_bfloat16, after))
 
 
 def _is_narrowed(value: ir.Value, dtype: ir.DataType) -> bool:

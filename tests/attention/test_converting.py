@@ -146,7 +146,7 @@ def test_scores_that_could_outrank_the_mask_are_not_fused():
     assert "reaches" in next(iter(result.report.unfused.values()))
 
 
-def test_outside_fp16_the_mask_outranks_larger_scores():
+def test_in_bf16_the_mask_outranks_larger_scores():
     source = spelled("padding")
     feeds = feeds_for(source)
     feeds["x"][-1, 2:] *= 3e4

@@ -1,7 +1,7 @@
 """An attention's masks and biases as the one term that a fused kernel adds, in 16 bits' range.
 
-A hidden key gets ``marks.MASK_FLOOR``. Where the graph does not prove that each entry is either moderate or
-hiding, each row's maximum is taken off first, which a softmax does not notice.
+A hidden key gets ``MASK_FLOOR``. Where the graph does not prove that each entry is either moderate
+or hiding, each row's maximum is taken off first, which a softmax does not notice.
 """
 
 from __future__ import annotations
