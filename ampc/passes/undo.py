@@ -17,6 +17,7 @@ from ampc.passes.calibrate import judging_baseline
 from ampc.passes.context import Context
 from ampc.passes.manager import Call, Observer, run_passes
 from ampc.passes.measurement import Measurement
+from ampc.rewrite.attention.rewrites import LOOSE
 from ampc.rewrite.journal import journal_of
 from ampc.rewrite.rule import CLEAN, RESCALE, REWRITES
 from ampc.support.errors import listing
@@ -97,6 +98,8 @@ class _Replay:
         applied, broken = self._measure(())
         if broken.passed:
             return None
+        if LOOSE in applied and self._measure([LOOSE])[1].worst.used <= _FOR_REWRITES:
+            return [LOOSE], broken  # the one that may change the meaning is tried first
         without: list[str] = []
         while applied:  # one that is left out may leave its nodes to another
             without += applied

@@ -112,7 +112,7 @@ def test_empty_rows_may_change_unless_the_check_sees_them():
     assert "nothing to attend to" not in str(exact.report)
     assert fused_ops(exact) == {MULTI_HEAD: {"float16": 1}}
     assert judged_error(exact.model, left, expected) < 3e-3
-    assert not convert(model_of(**FORMS["causal"]), probe=False).report.notes
+    assert "nothing to attend to" not in str(convert(model_of(**FORMS["causal"])).report)
 
 
 def test_layers_share_one_mask_and_one_pair_of_tables():

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from ampc.graph import marks, ops
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.opset import opset_of
-from ampc.graph.query import op_name, operands, produced_by
+from ampc.graph.query import element_type, op_name, operands, produced_by
 from ampc.graph.shapes.dims import dims_of, product
 from ampc.graph.tensors import FLOAT, FLOATS, INT64, largest
 from ampc.rewrite.attention.bands import scaling, uniform
@@ -78,8 +78,13 @@ def _by_integers(b: Builder, attention: Attention, mask: Mask) -> Tensor | None:
         source = operands(node)[0]
     if others or step.fill is not None or abs(factor) < -HIDING or source.dtype in FLOATS:
         return None
-    numbers = b.wrap(value)
-    best = _row_maximum(numbers, "ReduceMax" if factor > 0 else "ReduceMin")
+    cast = produced_by(value, "Cast")
+    if cast is not None and element_type(cast.inputs[0]) == INT64:  # its ReduceMax would cast
+        numbers = b.wrap(operands(cast)[0])
+        best = b.multi("TopK", 2, numbers, [1], largest=int(factor > 0))[0]
+    else:
+        numbers = b.wrap(value)
+        best = _row_maximum(numbers, "ReduceMax" if factor > 0 else "ReduceMin")
     shown = _bounded(b).Where(b.Equal(numbers, best), 0.0, marks.MASK_FLOOR)
     return _by_head(shown, attention, step)
 
