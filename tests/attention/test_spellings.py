@@ -86,6 +86,13 @@ SPELLINGS = {
         None,
     ),
     "causal and padded": ({"masking": f"{PADDED_CAUSAL} m = Where(both, s, least)"}, PACKED),
+    "two masks that overflow": (
+        {
+            "masking": f"""{CAUSAL} {OFF} first = Where(early, s, least) term = Mul(off, least)
+                m = Add(first, term)"""
+        },
+        PACKED,
+    ),
     "two masks": (
         {
             "masking": f"""{CAUSAL} {OFF} first = Where(early, s, least) term = Mul(off, least)
@@ -232,7 +239,7 @@ def test_each_op_can_keep_even_the_empty_rows(name, options):
     assert (wanted in ops_of(model)) != (name == "capped" and wanted == MULTI_HEAD)
     assert "standard_ops" not in options or not any("." in op for op in ops_of(model))
     assert_same(source, model, feeds_for(source, "left", length=7, past=0))
-    if name not in ("mild mask", "two masks"):  # fp32 itself rounds the first one's scores
+    if name != "mild mask":  # fp32 itself rounds those scores
         assert_same(source, model, feeds_for(source, "row", length=1))
 
 
@@ -406,6 +413,19 @@ def test_a_rotation_is_fused_only_if_it_is_one(name, target):
     assert_same(source, model, feeds)
     if is_rotation:
         assert_same(source, model, feeds | {"places": feeds["places"][:1]})
+
+
+def test_an_exporters_own_ops_lose_their_transposes_and_repeated_keys():
+    tables = f"{HALVES} c3 = Squeeze(cos, [1]) s3 = Squeeze(sin, [1])"
+    inputs = f"""{tables} {split("q0", "x", "wq", False)} {split("k0", "x", "wk2", False)}
+        {split("v0", "x", "wv2", False)} q = RotaryEmbedding(q0, c3, s3)
+        kn = RotaryEmbedding<interleaved=1>(k0, c3, s3) nk = Concat<axis=2>(pk, kn)
+        nv = Concat<axis=2>(pv, v0) {repeated("k", "nk")} {repeated("v", "nv")}"""
+    parts = {"inputs": inputs, "masking": "", "softmax": "a = Attention(q, k, v)"}
+    source = model_of(DECODER["outputs"], **SPELLINGS["the standard's op"][0] | parts)
+    model, _ = fused(source)
+    assert not {"Transpose", "Expand"} & set(ops_of(model))
+    assert_same(source, model, feeds_for(source))
 
 
 def test_the_layers_around_it_lose_launches():

@@ -37,22 +37,21 @@ class Bias(NamedTuple):
 
 def build_bias(b: Builder, attention: Attention, mask: Mask, plane: Tensor, is_exact: bool) -> Bias:
     """``plane`` holds the numbers of queries and keys. ``is_exact`` asks for the rows' flags."""
-    is_shifted = is_exact or not mask.is_tame
+    shortcut = _selected if mask.is_tame else _by_integers
     shows_scores = has_keys = None
-    shortcut = _by_integers if is_shifted else _selected
-    if not is_exact and (direct := shortcut(b, attention, mask)) is not None:
-        term = direct
-    else:
+    if is_exact or (term := shortcut(b, attention, mask)) is None:
         term = _summed(b, attention, mask)
-        if is_shifted:
-            if is_exact and mask.may_be_infinite and attention.zeroes_empty_rows:
-                has_keys = (_row_maximum(term) > -math.inf).cast(FLOAT).value
-            if mask.may_be_infinite or len(mask.steps) > 1:
-                term = b.Max(term, -largest(FLOAT))
+        if is_exact and attention.scores.floor is not None:
+            term = b.Max(term, attention.scores.floor)
+        if is_exact or not mask.is_tame:
             peak = _row_maximum(term)
-            shows_scores = (peak > SWALLOWING).cast(FLOAT).value if is_exact else None
-            term = term - peak
-        term = _bounded(b).Max(term, marks.MASK_FLOOR) if mask.may_hide else term
+            if is_exact:
+                shows_scores = (peak > SWALLOWING).cast(FLOAT).value
+            if is_exact and mask.may_be_infinite and attention.zeroes_empty_rows:
+                has_keys = (peak > -math.inf).cast(FLOAT).value
+            term -= b.Max(peak, -largest(FLOAT)) if mask.may_be_infinite else peak
+        if mask.may_hide:
+            term = _bounded(b).Max(term, marks.MASK_FLOOR)
     if attention.layout.sizes.of(term.value)[2:] != (attention.query.length, attention.key.length):
         term = b.Expand(term, plane)
     return Bias(term.value, shows_scores, has_keys)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from ampc.graph.query import op_name, operands, produced_by
 from ampc.graph.shapes.dims import Dim, dims_of
 from ampc.graph.shapes.size import at_least, subtract
 from ampc.graph.shapes.symbolic import flat_contents
-from ampc.graph.tensors import small_constant
+from ampc.graph.tensors import FLOAT, largest, small_constant
 from ampc.rewrite.attention.bands import Band, band_of
 from ampc.rewrite.attention.find import Attention
 from ampc.rewrite.attention.levels import HIDING, MODERATE, Levels, combined, exactly, levels_of
@@ -49,7 +48,7 @@ class Mask(NamedTuple):
 
     @property
     def may_be_infinite(self) -> bool:
-        return any(low == -math.inf for low, _ in self.levels)
+        return any(low < -largest(FLOAT) for low, _ in self.levels)
 
 
 def analyze(attention: Attention) -> Mask:
@@ -120,7 +119,7 @@ def key_of(attention: Attention, mask: Mask) -> Hashable:
     plane = (attention.query.length, attention.key.length)
     is_whole = any(sizes.of(step.value)[-2:] == plane for step in mask.steps)
     lengths = (attention.layout.axes["s"], attention.value.layout.axes["s"])
-    return tuple(steps), attention.heads, plane if is_whole else lengths
+    return tuple(steps), attention.scores.floor, attention.heads, plane if is_whole else lengths
 
 
 def spelling(value: ir.Value | None, depth: int = _DEEPEST_KEY) -> Hashable:

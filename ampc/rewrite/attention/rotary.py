@@ -206,3 +206,38 @@ for _name, _op, _opset in (
     ("runtime-rotary-embedding", "com.microsoft.RotaryEmbedding", 13),
 ):
     rewrite(_name, ATTENTION, _pattern, check=_check, opset=_opset, builds=[_op])(_replace)
+
+
+def _by_head(m: Match) -> tuple[Layout, View | None]:
+    layout = Layout(sizes_in(m.scope), dict(zip("bhsd", dims_of(m["x"]) or (), strict=True)))
+    views = layout.sources(layout.view(m["x"], "bhsd"))
+    found = (view for view in views[::-1] if view.factor == 1 and layout.is_ordered(view, "bshd"))
+    return layout, next(found, None)
+
+
+def _check_layout(m: Match) -> str | None:
+    dims = sizes_in(m.scope).of(m["x"])
+    if element_type(m["x"]) != FLOAT or not dims or not all(type(d) is int for d in dims[1::2]):
+        return "it is not in fp32, with heads of a known number and size"
+    view = _by_head(m)[1]
+    return None if view is not None and view.passed else "its operand was not transposed"
+
+
+@rewrite(
+    "rotary-by-row",
+    ATTENTION,
+    lambda op, x: op.RotaryEmbedding(x.shaped("B", "H", "S", "D"), ...),
+    check=_check_layout,
+    opset=23,
+)
+def rotary_by_row(m: Match) -> Tensor | None:
+    """An exporter's own op moves ahead of the Transpose, which attention can then take away."""
+    (layout, view), tables = _by_head(m), m.root.inputs[1:]
+    if view is None:
+        return None
+    layout.sizes.release(m.scope.model, [m["x"], *(node.inputs[0] for node in view.passed)])
+    x = layout.arranged(m.b, view, ("b", "s", "hd"), m["x"])
+    attributes = {**m.root.attributes, "num_heads": layout.nominal["h"]}
+    turned = m.b.RotaryEmbedding(x, *tables, **attributes)
+    moved = layout.transposed(turned, "bshd", "bhsd")
+    return layout.sizes.reshape(moved, layout.dims("bhsd"), turned.value)

@@ -45,6 +45,8 @@ class Scores:
     nodes: list[ir.Node]
     unmasked: list[ir.Value]
     """The tensors from the product up to the first step."""
+    floor: float | None = None
+    """A huge negative number that the masked scores are kept above."""
 
 
 def find_scores(value: ir.Value, sizes: Sizes, depth: int = _LONGEST_CHAIN) -> Scores | str:
@@ -76,13 +78,13 @@ def find_scores(value: ir.Value, sizes: Sizes, depth: int = _LONGEST_CHAIN) -> S
                 return replace(found, steps=[*found.steps, step])
             reasons.append((len(sizes.of(source)), sizes.of(source) == sizes.of(value), found))
         return max(reasons)[2] if reasons else f"the {describe(node)} fills in no huge negative"
-    scaled = scaling(node)
+    scaled, floored = scaling(node), _floored(node)
     if scaled and scaled[1] > 0:
         source = scaled[0]
     elif op == "Tanh" or (is_view(node) and sizes.of(inputs[0])[-2:] == sizes.of(value)[-2:]):
         source = inputs[0]
-    elif (floored := _floored(node)) is not None:
-        source = floored
+    elif floored:
+        source = floored[0]
     else:
         return why
     if isinstance(found := earlier(source), str):
@@ -91,6 +93,8 @@ def find_scores(value: ir.Value, sizes: Sizes, depth: int = _LONGEST_CHAIN) -> S
         found = _times(found, scaled[1])
         if any((step.fill or HIDING) > HIDING for step in found.steps):
             return f"the {describe(node)} shrinks a mask's fill until it hides nothing"
+    elif floored:
+        found = replace(found, floor=floored[1])
     elif op == "Tanh":
         if found.steps or found.cap:
             return f"the {describe(node)} caps scores that are already masked"
@@ -132,11 +136,12 @@ def _row_maximum(node: ir.Node) -> ir.Node | None:
     return peak if listed(peak, 1, "axes") in ((-1,), (last,)) else None
 
 
-def _floored(node: ir.Node) -> ir.Value | None:
-    """The scores, if the node only keeps sums of masks finite."""
-    inputs = operands(node)
-    if op_name(node) == "Max" and len(inputs) == 2:
-        pairs = [inputs, inputs[::-1]]
-    else:
-        pairs = [inputs] * (op_name(node) == "Clip" and len(inputs) == 2 and not operand(node, 2))
-    return next((x for x, bound in pairs if -math.inf < (uniform(bound) or 0) < _LEAST), None)
+def _floored(node: ir.Node) -> tuple[ir.Value, float] | None:
+    """The scores and the bound, if the node only keeps sums of masks finite."""
+    op, inputs = op_name(node), operands(node)
+    if len(inputs) != 2 or op not in ("Clip", "Max") or operand(node, 1) is None:
+        return None
+    for scores, bound in (inputs, inputs[::-1])[: 1 + (op == "Max")]:
+        if -math.inf < (number := uniform(bound) or 0) < _LEAST:
+            return scores, number
+    return None
