@@ -12,6 +12,8 @@ from ampc.passes.search_record import SearchRecord
 from ampc.precision.plan import Plan
 from ampc.precision.plan_file import PlanFile
 from ampc.precision.search import Search
+from ampc.rewrite.attention.rewrites import LOOSE
+from ampc.rewrite.journal import journal_of
 from ampc.support.options.precision import MeetTolerance
 
 _NOT_SMOOTH = "a gradient does not show an overflow or a changed choice"
@@ -35,6 +37,11 @@ def run(context: Context, options: MeetTolerance) -> bool:
     gradients = Sensitivity(baseline, context.progress)
     level = context.settings.level
     search = Search(found, baseline, limit, level, context.progress, gradients, options.max_trials)
+    if any(entry.rewrite == LOOSE for entry in journal_of(context.model).applied):
+        # Empty rows that fail are for undoing the rewrite, and no choice of types mends them.
+        search.is_futile = lambda: (
+            not Measurement.of(baseline.errors(context.model), baseline).passed
+        )
     plan, errors = search.settle(given)
     if plan.decisions != given.decisions:
         title = "the plan that 'meet-tolerance' repaired"

@@ -58,6 +58,8 @@ class Search(Generic[Errors]):
     estimator: Callable[[Plan, list[Errors]], Estimate | None] | None = None
     """Given a plan and its errors. Without an estimate, the search is by trials alone."""
     max_trials: int | None = None
+    is_futile: Callable[[], bool] = lambda: False
+    """Whether the model would fail even in fp32. It is asked once the given plan has failed."""
     runs: int = 0
     """Plans that were run: the trials, and those that were measured on every batch."""
     trials: int = 0
@@ -71,6 +73,8 @@ class Search(Generic[Errors]):
         """A plan within the limit, or else the nearest that was found, and its errors."""
         errors, worst, batch = self._measure(plan)
         self.first_errors = errors
+        if worst > self.limit and self.is_futile():
+            return plan, errors
         is_close = _WORTH_REDRAWING * self.limit < worst <= self.limit
         if is_close and (safer := self._with_margin(plan, errors, batch)) is not None:
             plan = safer

@@ -59,6 +59,8 @@ def test_each_form_reaches_a_fused_kernel(sm, null_devices, tmp_path):
             names = " ".join(plan["kernels"])
             assert re.search(FUSED_KERNELS, names) and "Softmax" not in names, (name, options)
             assert not plan["cpu_float_ops"]
+            # With 16 queries and 18 keys, MultiHeadAttention would fail on an sm80.
+            device.plan(tmp_path / "low.onnx", feeds_for(source, length=16, past=2))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +69,7 @@ def test_each_form_reaches_a_fused_kernel(sm, null_devices, tmp_path):
         ("padding", "float16", PACKED),
         ("given mask", "float16", PACKED),
         ("growing bias", "float16", PACKED),
-        ("cross", "float16", MULTI_HEAD),
+        ("one head", "float16", MULTI_HEAD),
         ("decoder", "float16", STANDARD),
         ("padding", "bfloat16", STANDARD),
     ],

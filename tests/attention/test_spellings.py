@@ -157,7 +157,7 @@ SPELLINGS = {
             "inputs": f"{split('q')} {split('k', 'memory')} {split('v', 'memory')}",
             "masking": PARTS["masking"].replace("(mask)", "(seen)"),
         },
-        MULTI_HEAD,
+        STANDARD,
     ),
     "packed by a Split": (
         {

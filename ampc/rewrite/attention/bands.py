@@ -102,7 +102,7 @@ def _stored_band(array: Array) -> Band | None:
         return None
     row = array[(0,) * (array.ndim - 1)]
     diagonal, last = int((row == first).sum()) - 1, float(row[-1])
-    expected = np.where(np.tri(*array.shape[-2:], diagonal, dtype=bool), first, last)
+    expected = np.where(np.tri(array.shape[-2], array.shape[-1], diagonal), first, last)
     return Band(first, last, diagonal) if (array == expected).all() else None
 
 

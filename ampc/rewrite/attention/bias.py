@@ -75,7 +75,9 @@ def _by_integers(b: Builder, attention: Attention, mask: Mask) -> Tensor | None:
     source = value
     while (node := source.producer()) and (op_name(node) in ops.REARRANGES | {"Cast"}):
         source = operands(node)[0]
-    if others or step.fill is not None or abs(factor) < -HIDING or source.dtype in FLOATS:
+    if others or step.fill is not None or abs(factor) < -HIDING:
+        return None
+    if source.dtype in FLOATS or not dims_of(value):
         return None
     cast = produced_by(value, "Cast")
     if cast is not None and element_type(cast.inputs[0]) == INT64:  # its ReduceMax would cast

@@ -7,14 +7,14 @@ carried out, on arrays of formulas.
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from ampc.graph.query import attribute, op_name, operands
-from ampc.graph.shapes.dims import Dims
+from ampc.graph.shapes.dims import dims_of
 from ampc.graph.shapes.rules import listed
 from ampc.graph.shapes.symbolic import known_ints
 from ampc.graph.tensors import Array, is_constant
@@ -28,6 +28,8 @@ _LONGEST_CHAIN, _WIDEST = 16, 4096
 class Feature(NamedTuple):
     value: ir.Value
     place: int
+    is_last: bool = True
+    """Whether ``place`` counts along the last axis alone."""
 
 
 class Formula(NamedTuple):
@@ -83,7 +85,7 @@ class Expansion:
             del self.arithmetic[count:]
             found = np.empty(numbers, object)
             for place in range(found.size):
-                found.flat[place] = Formula(((1, (Feature(value, place),)),))
+                found.flat[place] = Formula(((1, (Feature(value, place, found.ndim == 1),)),))
         elif node is not None and (len(self.arithmetic) > count or node.op_type == "Mul"):
             self.arithmetic.append(node)
             return found
@@ -95,7 +97,7 @@ class Expansion:
         self, node: ir.Node, value: ir.Value, lead: int, level: _Level, depth: int
     ) -> Array | None:
         op, dims, inputs = op_name(node), self._sizes.of(value), operands(node)
-        tail = dims[lead:]
+        tail = [dim for dim in dims[lead:] if isinstance(dim, int)]
         if op in ("Add", "Sub", "Mul"):
             if level < (_Level.PRODUCTS if op == "Mul" else _Level.SUMS):
                 return None
@@ -108,7 +110,7 @@ class Expansion:
             right = _each(Formula.negated, right) if op == "Sub" else right
             return _each(Formula.times if op == "Mul" else Formula.plus, left, right)
         sources = inputs if op == "Concat" else inputs[:1]
-        if not sources or any(not self._has_lead(v, dims[:lead], op) for v in sources):
+        if not sources or any(self._sizes.of(v)[:lead] != dims[:lead] for v in sources):
             return None
         if not (is_view(node) or op in _MOVES):
             return None
@@ -117,16 +119,13 @@ class Expansion:
         if len(arrays) < len(sources):
             return None
         if is_view(node):
-            return arrays[0].reshape(tail) if arrays[0].size == np.prod(tail) else None  # type: ignore[arg-type]
+            return arrays[0].reshape(tail) if arrays[0].size == np.prod(tail) else None
         return _MOVES[op](node, value, arrays, _Axes(lead, tail))
-
-    def _has_lead(self, value: ir.Value, lead: Dims, op: str) -> bool:
-        return self._sizes.of(value)[: len(lead)] == lead
 
 
 class _Axes(NamedTuple):
     lead: int
-    tail: Dims
+    tail: list[int]
     """Of the result."""
 
     def within(self, axis: int, array: Array) -> int | None:
@@ -135,10 +134,10 @@ class _Axes(NamedTuple):
         return place if place >= 0 else None
 
 
-def _each(function: object, *arrays: Array) -> Array:
+def _each(function: Callable[..., Formula], *arrays: Array) -> Array:
     found = np.empty(arrays[0].shape, object)
     for place in range(found.size):
-        found.flat[place] = function(*(array.flat[place] for array in arrays))  # type: ignore[operator]
+        found.flat[place] = function(*(array.flat[place] for array in arrays))
     return found
 
 
@@ -151,38 +150,38 @@ def _slice(node: ir.Node, _: ir.Value, arrays: list[Array], axes: _Axes) -> Arra
     (array,), ends = arrays, listed(node, 2, "ends") or ()
     for (axis, start, step), end in zip(slices(node), ends, strict=False):
         place = axes.within(axis, array)
-        if place is None or not all(isinstance(number, int) for number in (start, end, step)):
+        bounds = [number for number in (start, end, step) if isinstance(number, int)]
+        if place is None or len(bounds) < 3:
             return None
-        array = array.take(range(array.shape[place])[slice(start, end, step)], place)
+        array = array.take(range(array.shape[place])[slice(*bounds)], place)
     return array if ends else None
 
 
 def _split(node: ir.Node, value: ir.Value, arrays: list[Array], axes: _Axes) -> Array | None:
     axis = axes.within(attribute(node, "axis", 0), arrays[0])
-    if axis is None or any(piece.shape is None for piece in node.outputs):
+    if axis is None:
         return None
-    widths = [piece.shape[axes.lead + axis] for piece in node.outputs]  # type: ignore[index]
-    if not all(isinstance(width, int) for width in widths):
+    widths = [(dims_of(piece) or [None])[axis - len(axes.tail) :][:1] for piece in node.outputs]
+    if not all(isinstance(width, int) for (width,) in widths):
         return None
-    return np.split(arrays[0], np.cumsum(widths)[:-1], axis)[value.index() or 0]  # type: ignore[arg-type]
+    return np.split(arrays[0], np.cumsum(widths)[:-1], axis)[value.index() or 0]
 
 
 def _gather(node: ir.Node, _: ir.Value, arrays: list[Array], axes: _Axes) -> Array | None:
     axis, places = axes.within(attribute(node, "axis", 0), arrays[0]), known_ints(node.inputs[1])
     if axis is None or places is None:
         return None
-    taken = arrays[0].take(places, axis, mode="wrap")
-    return taken if taken.shape == axes.tail else taken.reshape(axes.tail)  # type: ignore[arg-type]
+    return arrays[0].take(places, axis, mode="wrap").reshape(axes.tail)
 
 
 def _repeat(_: ir.Node, __: ir.Value, arrays: list[Array], axes: _Axes) -> Array | None:
     (array,) = arrays
     if array.ndim != len(axes.tail) or not array.size:
         return None
-    return np.tile(array, [n // own for n, own in zip(axes.tail, array.shape, strict=True)])  # type: ignore[operator]
+    return np.tile(array, [n // own for n, own in zip(axes.tail, array.shape, strict=True)])
 
 
-_MOVES = {
+_MOVES: dict[str, Callable[[ir.Node, ir.Value, list[Array], _Axes], Array | None]] = {
     "Concat": _concat,
     "Expand": _repeat,
     "Gather": _gather,
@@ -193,12 +192,12 @@ _MOVES = {
 }
 
 
-def identity(feature: Feature, sizes: Sizes, memo: dict[Hashable, object]) -> Hashable:
+def identity(feature: Feature, sizes: Sizes, memo: dict[Hashable, Any]) -> Hashable:
     """Equal for two features of a table only if they are proved to hold the same numbers."""
-    value, place = feature
+    value, place, _ = feature
     if (key := (identity, value)) not in memo:
         memo[key] = _identities(value, sizes, _LONGEST_CHAIN)
-    return value, memo[key][place]  # type: ignore[index]
+    return value, memo[key][place]
 
 
 def _identities(value: ir.Value, sizes: Sizes, depth: int) -> list[Hashable]:

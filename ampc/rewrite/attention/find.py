@@ -22,7 +22,7 @@ from ampc.graph.query import (
     results,
 )
 from ampc.graph.shapes.dims import Dim, Dims, dims_of, product
-from ampc.graph.shapes.size import common_factor, quotient
+from ampc.graph.shapes.size import common_factor, multiply, quotient
 from ampc.graph.tensors import BOOL, FLOAT
 from ampc.rewrite.attention.bands import uniform
 from ampc.rewrite.attention.layouts import Layout, View, is_view
@@ -139,7 +139,7 @@ def _readers(value: ir.Value) -> list[ir.Node]:
 
 def _weighing(softmax: ir.Node, scores: Scores, sizes: Sizes) -> tuple[list[ir.Node], bool] | str:
     """The nodes up to the product that the probabilities weigh, and whether one zeroes NaN."""
-    value, passed, is_guarded = softmax.outputs[0], [], False
+    value, is_guarded, passed = softmax.outputs[0], False, list[ir.Node]()
     plane = sizes.of(value)[-2:]
     while readers := _readers(value):
         if products := [n for n in readers if op_name(n) in ("MatMul", "Einsum")]:
@@ -308,7 +308,8 @@ def _assembled(
     batches = {own.nominal["b"] for own in layouts}
     if len(batches) > 1 and len(sizes.of(product)) != 4:
         return None
-    heads = group * int(layout.axes["h"] or 0)  # type: ignore[arg-type]
+    heads = multiply(layout.axes["h"], group)
+    assert isinstance(heads, int)
     result = _last_view(layout, starts[3])
     return Attention(query, key, value, heads, group, scores, is_guarded, result, layout)
 
@@ -348,9 +349,10 @@ def _of_op(node: ir.Node, sizes: Sizes) -> Attention | str:
         and (mask is None or (not is_causal and sizes.of(mask)[-1:] == key[2:3]))
         and (not is_causal or (dims_of(tensors[0]) or ())[2] == (dims_of(tensors[1]) or ())[2])
     )
-    if not is_plain or not all(isinstance(dim, int) for dim in (query[1], query[3], key[1])):
+    counts = [dim for dim in (*query[1::2], *key[1:2]) if isinstance(dim, int)]
+    if not is_plain or len(counts) != 3:
         return "it is fused as it is"
-    heads, depth, shared = int(query[1]), int(query[3]), int(key[1])  # type: ignore[arg-type]
+    heads, depth, shared = counts
     dims = (*(dims_of(tensors[3]) or ())[:3], (dims_of(tensors[1]) or ())[2])
     steps = []
     if mask is not None:

@@ -9,7 +9,7 @@ Expand changes only strides.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -18,7 +18,7 @@ from ampc.graph import marks, ops
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.query import attribute, op_name, operands
 from ampc.graph.shapes.dims import Dim, Dims, dims_of, product, total
-from ampc.graph.shapes.size import add, at_least, multiply, quotient, subtract
+from ampc.graph.shapes.size import add, at_least, floor_divide, multiply, quotient, subtract
 from ampc.graph.shapes.symbolic import known_ints
 from ampc.rewrite.attention.bands import scaling
 from ampc.rewrite.attention.sizes import Sizes, slices
@@ -77,10 +77,10 @@ class Layout:
 
     def best(self, views: Sequence[View], order: str) -> View | None:
         """The earliest tensor with just these axes; one that needs no Transpose, if there is."""
-        wanted = sorted(self._present(order))
-        whole = [v for v in views if sorted(self.order(v) or "?" * bool(wanted)) == wanted]
+        wanted = set(self._present(order))
+        whole = [v for v in views if v.strides.keys() == wanted and self.order(v) is not None]
         ordered = [view for view in whole if self.is_ordered(view, order)]
-        return (ordered or whole or [None])[-1]  # type: ignore[list-item]
+        return (ordered or whole)[-1] if whole else None
 
     def arranged(self, b: Builder, view: View, groups: Sequence[str], *holders: ir.Value) -> Tensor:
         """The view's tensor, with each group of logical axes as one axis."""
@@ -133,18 +133,20 @@ class Layout:
         moved = replace(view, value=operands(node)[0])
         if is_view(node):
             return moved if product(source) == product(result) else None
-        move = _MOVES.get(op_name(node))
-        index = move and self._index(view, result)
-        index = move and index and move(node, index, source, result, view.value)
+        if op_name(node) not in _MOVES or not (index := self._index(view, result)):
+            return None
+        index = _MOVES[op_name(node)](node, index, source, result, view.value)
         return _placed(moved, index, source) if index else None
 
     def _index(self, view: View, dims: Dims) -> list[_Coordinate] | None:
         """None unless each logical axis is proved to run within one axis of the tensor."""
         index, rest, strides = [], view.offset, dict(view.strides)
         for dim, stride in zip(dims, _strides(dims), strict=True):
-            is_plain = isinstance(rest, int) and isinstance(stride, int) and stride > 0
-            start = rest // stride if is_plain else quotient(rest, stride) or 0  # type: ignore[operator]
-            steps = {n: step for n, t in strides.items() if (step := quotient(t, stride))}
+            is_plain = isinstance(rest, int) and isinstance(stride, int)
+            start = (floor_divide if is_plain else quotient)(rest, stride) or 0
+            steps: dict[str, Dim] = {
+                name: step for name, own in strides.items() if (step := quotient(own, stride))
+            }
             if dim == 1:
                 start, steps = 0, {}
             spans = (multiply(step, subtract(self.nominal[n], 1)) for n, step in steps.items())
@@ -226,7 +228,7 @@ def _gather(node: ir.Node, index: Index, source: Dims, *_: object) -> Index | No
     return [*index[:axis], _Coordinate(places[0] % size, {}), *index[axis + rank :]]
 
 
-_MOVES = {
+_MOVES: dict[str, Callable[[ir.Node, Index, Dims, Dims, ir.Value], Index | None]] = {
     "Expand": _repeat,
     "Gather": _gather,
     "Slice": _slice,

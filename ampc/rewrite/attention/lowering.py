@@ -15,13 +15,14 @@ from ampc.rewrite.attention.projections import (
     joined_weight,
 )
 from ampc.rewrite.attention.site import BY_HEAD, Site
+from ampc.targets.target import AttentionPolicy
 
 
 @dataclass(frozen=True)
 class Lowering:
     op: str
     build: Callable[[Site], Tensor]
-    objection: Callable[[Facts], str | None] = lambda _: None
+    objection: Callable[[Facts, AttentionPolicy], str | None] = lambda *_: None
     """Why it cannot stand for an attention."""
     suits: Callable[[Facts], bool] = lambda _: True
     """Whether it then reaches a fused kernel with no more work around it than another would."""
@@ -99,11 +100,18 @@ def _packed(site: Site) -> Tensor:
     return site.finished(y)
 
 
-def _no_cap(facts: Facts) -> str | None:
-    return "the scores are capped, which the op does not do" if facts.attention.scores.cap else None
+def _multi_head_objection(facts: Facts, policy: AttentionPolicy) -> str | None:
+    if facts.attention.scores.cap:
+        return "its scores are capped, which only the standard's Attention of opset 23 does"
+    queries, keys = (part.layout.axes["s"] for part in facts.parts[:2])
+    is_aligned = isinstance(keys, int) and keys % 8 == 0
+    # CUDA's kernel judges a mask's alignment by the queries, and then fails on the keys.
+    if "Attention" in policy.ops and facts.needs_bias() and queries != keys and not is_aligned:
+        return "its mask is not square, which only the standard's Attention of opset 23 takes"
+    return None
 
 
-def _packed_objection(facts: Facts) -> str | None:
+def _packed_objection(facts: Facts, policy: AttentionPolicy) -> str | None:
     parts, attention = [part for part in facts.projections if part], facts.attention
     inputs = {(part.x.value, tuple(sorted(part.x.strides.items(), key=str))) for part in parts}
     if len(parts) < 3 or len(inputs) > 1 or len({len(part.columns) for part in parts}) > 1:
@@ -112,7 +120,7 @@ def _packed_objection(facts: Facts) -> str | None:
         return "the mask may have more rows than there are queries"
     if facts.is_exact or not facts.needs_bias():  # without one, an sm80 adds up in 16 bits
         return "it is the best op only with a mask that may leave rows as they are"
-    return _no_cap(facts)
+    return _multi_head_objection(facts, policy)
 
 
 LOWERINGS = {
@@ -122,7 +130,7 @@ LOWERINGS = {
         Lowering(
             "com.microsoft.MultiHeadAttention",
             _multi_head,
-            _no_cap,
+            _multi_head_objection,
             suits=lambda facts: facts.has_rows and facts.attention.group == 1,
         ),
         Lowering(

@@ -102,7 +102,7 @@ def _after(levels: Levels, step: Masking, term: ir.Value | None = None) -> Level
 def _first_key(attention: Attention, step: Masking, levels: Levels) -> Levels:
     """A bias that a causal mask selects from shows in each row's first place."""
     node = produced_by(step.value, "Where") if step.fill is None else None
-    band = node and band_of(operands(node)[0])
+    band = None if node is None else band_of(operands(node)[0])
     if node is None or band is None or not at_least(band.diagonal, 0):
         return _after(levels, step)
     return _after(levels, step, operands(node)[1 if band.lower else 2])

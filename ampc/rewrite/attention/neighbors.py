@@ -9,7 +9,7 @@ from ampc.graph import marks, ops
 from ampc.graph.builder import Tensor
 from ampc.graph.query import attribute, op_name, operand, operands
 from ampc.graph.shapes.dims import dims_of, static_dims
-from ampc.graph.tensors import largest
+from ampc.graph.tensors import Array, largest
 from ampc.rewrite.attention.find import Operand
 from ampc.rewrite.attention.layouts import Layout
 from ampc.rewrite.attention.projections import (
@@ -21,6 +21,7 @@ from ampc.rewrite.attention.projections import (
     joined_weight,
     stored,
 )
+from ampc.rewrite.attention.site import is_fused
 from ampc.rewrite.attention.sizes import is_shape_reader, sizes_in
 from ampc.rewrite.match import Match
 from ampc.rewrite.pattern import Ops, Pattern
@@ -31,24 +32,20 @@ _LONGEST_CHAIN = 8
 _MARGIN = 16
 
 
-def _is_fused(value: ir.Value) -> bool:
-    return (node := value.producer()) is not None and marks.FUSES_ATTENTION in node.meta
-
-
 def _late_bias(
     op: Ops, x: Pattern, early: Pattern, shape: Pattern, weight: Pattern, bias: Pattern
 ) -> Pattern:
-    total = x.where(_is_fused) + early.constant().shaped("K")
+    total = x.where(is_fused) + early.constant().shaped("K")
     rows = (total | op.Reshape(total, shape)).shaped(..., "K").named("rows")
     weight, bias = weight.where(constant_behind), bias.where(constant_behind).shaped("D")
     gemm = op.Gemm(rows, weight, bias, alpha=1.0, beta=1.0, transA=0)
     return rows @ weight.shaped("K", "D") + bias | gemm
 
 
-def _joined_bias(m: Match) -> np.ndarray:
+def _joined_bias(m: Match) -> Array:
     weight = stored(m["weight"])
     weight = weight.T if m.attribute("transB") else weight
-    return (stored(m["early"]).astype(float) @ weight + stored(m["bias"])).astype(np.float32)
+    return np.asarray(stored(m["early"]).astype(float) @ weight + stored(m["bias"]), np.float32)
 
 
 def _check_bias(m: Match) -> str | None:

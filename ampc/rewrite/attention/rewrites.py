@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from ampc.graph import marks
 from ampc.graph.builder import Tensor
 from ampc.graph.opset import opset_of
 from ampc.graph.query import name_of, nodes, op_name
@@ -16,7 +15,7 @@ from ampc.rewrite.attention.facts import Facts
 from ampc.rewrite.attention.find import find_attention
 from ampc.rewrite.attention.levels import MODERATE, levels_of
 from ampc.rewrite.attention.lowering import LOWERINGS, Lowering
-from ampc.rewrite.attention.site import Site
+from ampc.rewrite.attention.site import Site, is_fused
 from ampc.rewrite.attention.sizes import sizes_in
 from ampc.rewrite.journal import journal_of
 from ampc.rewrite.legalize import has_kernel
@@ -24,12 +23,15 @@ from ampc.rewrite.match import Match, Scope
 from ampc.rewrite.pattern import Ops, Pattern
 from ampc.rewrite.rule import ATTENTION, rewrite
 
+EXACT, LOOSE = "attention", "masked-attention"
+"""The second is tried first. It is cheaper, and changes the rows that have no key to attend to."""
+
 _ROOTS = ("Softmax", "Attention")
 _OLDEST_OPSET = min(lowering.opset for lowering in LOWERINGS.values())
 
 
 def _pattern(op: Ops) -> Pattern:
-    return op.one_of(*_ROOTS)(...).where(lambda v: marks.FUSES_ATTENTION not in v.producer().meta)
+    return op.one_of(*_ROOTS)(...).where(lambda value: not is_fused(value))
 
 
 def wanted_opsets(scope: Scope) -> Iterator[int]:
@@ -58,12 +60,13 @@ def _facts(scope: Scope, node: ir.Node) -> Facts | str:
     if isinstance(attention, str):
         return attention
     facts = Facts(attention)
-    if node.op_type == "Attention" and not facts.has_rows:
-        return "it is fused as it is"
     assert scope.target is not None
     policy = scope.target.attention
     if policy.is_by_head:
         facts.caches = []
+    gains = facts.caches or (facts.has_rows and not policy.is_by_head)
+    if node.op_type == "Attention" and not gains:
+        return "it is fused as it is"
     for part in facts.parts:
         if not isinstance(part.depth, int) or not policy.takes_head(part.depth):
             return (
@@ -95,7 +98,8 @@ def _choice(scope: Scope, facts: Facts, may_raise: bool = False) -> Lowering | s
     """The first of the target's ops that suits the attention, or else that can stand for it."""
     target, opset = scope.target, opset_of(scope.model)
     assert target is not None
-    able, why = [], f"the target has no standard attention op in {dtype_name(scope.dtype)}"
+    kind = "standard attention op" if scope.standard_ops else "attention op"
+    able, why = [], f"the target has no {kind} in {dtype_name(scope.dtype)}"
     for op in target.attention.ops_for(scope.dtype):
         lowering = LOWERINGS[op]
         if "." in op and scope.standard_ops:
@@ -104,7 +108,7 @@ def _choice(scope: Scope, facts: Facts, may_raise: bool = False) -> Lowering | s
             continue
         if lowering.opset > opset and not may_raise:
             why = f"{op} needs opset {lowering.opset}, and the model stays at {opset}"
-        elif objection := lowering.objection(facts):
+        elif objection := lowering.objection(facts, target.attention):
             why = objection
         else:
             able.append(lowering)
@@ -117,7 +121,7 @@ def _check(m: Match) -> str | None:
         return facts
     is_loose = m.rewrite.name == LOOSE
     if is_loose and not facts.mask.may_swallow_rows:
-        return NOT_LOOSE
+        return "its mask leaves no row with nothing to attend to"
     facts.is_exact = facts.mask.may_swallow_rows and not is_loose
     lowering = _choice(m.scope, facts)
     if isinstance(lowering, str):
@@ -138,7 +142,5 @@ def _replace(m: Match) -> Tensor:
     return result
 
 
-LOOSE, EXACT = "masked-attention", "attention"
-NOT_LOOSE = "its mask leaves no row with nothing to attend to"
 rewrite(LOOSE, ATTENTION, _pattern, check=_check)(_replace)
 rewrite(EXACT, ATTENTION, _pattern, check=_check)(_replace)

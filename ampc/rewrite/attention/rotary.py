@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ampc.graph.builder import Tensor
-from ampc.graph.query import element_type, op_name, produced_by
+from ampc.graph.query import element_type, op_name, operands, produced_by
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import FLOAT
 from ampc.rewrite.attention.features import Expansion, Feature, Formula, identity
@@ -100,8 +100,7 @@ def _factor(formula: Formula, sign: int, feature: Feature) -> Feature | None:
     for own, factors in formula.terms if len(formula.terms) == 2 else ():
         if own == sign and len(factors) == 2 and feature in factors:
             other = factors[1 - factors.index(feature)]
-            is_plain = isinstance((dims_of(other.value) or [None])[-1], int)
-            return other if is_plain and other.place < (dims_of(other.value) or ())[-1] else None  # type: ignore[operator]
+            return other if other.is_last else None
     return None
 
 
@@ -235,7 +234,7 @@ def rotary_by_row(m: Match) -> Tensor | None:
     (layout, view), tables = _by_head(m), m.root.inputs[1:]
     if view is None:
         return None
-    layout.sizes.release(m.scope.model, [m["x"], *(node.inputs[0] for node in view.passed)])
+    layout.sizes.release(m.scope.model, [m["x"], *(operands(n)[0] for n in view.passed)])
     x = layout.arranged(m.b, view, ("b", "s", "hd"), m["x"])
     attributes = {**m.root.attributes, "num_heads": layout.nominal["h"]}
     turned = m.b.RotaryEmbedding(x, *tables, **attributes)

@@ -9,18 +9,20 @@ import onnx_ir as ir
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
 from ampc.graph.shapes.dims import dims_of
+from ampc.graph.shapes.size import quotient
 from ampc.rewrite.attention.bias import Bias, build_bias
 from ampc.rewrite.attention.facts import Facts
 from ampc.rewrite.attention.find import ROWS, Operand
 from ampc.rewrite.attention.masks import key_of
-from ampc.rewrite.attention.projections import (
-    Projection,
-    joined_bias,
-    joined_weight,
-)
+from ampc.rewrite.attention.projections import Projection, joined_bias, joined_weight
 from ampc.rewrite.match import Match
 
 BY_HEAD = ("b", "hg", "s", "d")
+
+
+def is_fused(value: ir.Value) -> bool:
+    """Whether it is the result of an attention op that a rewrite built."""
+    return (node := value.producer()) is not None and marks.FUSES_ATTENTION in node.meta
 
 
 class Site:
@@ -77,8 +79,9 @@ class Site:
         if projection.bias is not None and keeps_bias:
             x = x + self.stored(joined_bias, [projection])
         elif projection.bias is not None and index == 2:
-            by_head = projection.read_bias().reshape(-1, 1, part.depth)
-            self.late_bias = b.constant(by_head.repeat(self.attention.group, 1).reshape(-1))
+            group = self.attention.group
+            by_head = projection.read_bias().reshape(self.attention.heads // group, 1, -1)
+            self.late_bias = b.constant(by_head.repeat(group, 1).reshape(-1))
         return self.broadcast(x, part, groups)
 
     def stored(self, join: Callable[..., Tensor], parts: Sequence[Projection]) -> Tensor:
@@ -92,16 +95,17 @@ class Site:
         if not self.facts.needs_bias(past):
             return None
         facts, memo = self.facts, self.m.scope.memo
-        name = (self.m.root.graph, facts.is_exact, key_of(self.attention, facts.mask))
-        name += (self.attention.zeroes_empty_rows and facts.is_exact,)
+        rows = facts.is_exact, facts.is_exact and self.attention.zeroes_empty_rows
+        name = (self.m.root.graph, rows, key_of(self.attention, facts.mask))
         if name not in memo:
             b = self.m.b
             queries, keys = (b.size(x, -2) for x in (query, key))
             keys = keys if past is None else b.wrap(keys) + b.size(b.wrap(past), 2)
             plane = b.vector(queries, keys)
             memo[name] = build_bias(b, self.attention, facts.mask, plane, facts.is_exact)
-        self.bias = memo[name]
-        return self.bias.term
+        bias: Bias = memo[name]
+        self.bias = bias
+        return bias.term
 
     def silenced(self, query: Tensor) -> Tensor:
         """With zeros for the rows whose scores the mask swallowed, so that they attend evenly."""
@@ -115,7 +119,9 @@ class Site:
             return b.Mul(x, flags)
         by_row = self.m.once(flags, lambda: b.Transpose(flags, perm=[0, 2, 1, 3]))
         width = self.facts.sizes.of(x.value)[-1]
-        return b.Reshape(b.Reshape(x, [0, 0, heads, width // heads]) * by_row, [0, 0, width])
+        return b.Reshape(
+            b.Reshape(x, [0, 0, heads, quotient(width, heads)]) * by_row, [0, 0, width]
+        )
 
     def finished(self, y: Tensor, order: str = ROWS) -> Tensor:
         """The fused op's result, laid out as the tensor that it replaces."""
