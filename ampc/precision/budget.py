@@ -50,8 +50,9 @@ class Budget:
     ) -> None:
         self._plan, self._level = plan, level
         free = {site for unit in units for site in unit}
-        fused = (sites for sites in fused_groups(plan.site_graph, True) if free.issuperset(sites))
-        groups = Groups(len(plan.decisions), [*units, *fused])
+        as_one_op = filter(free.issuperset, fused_groups(plan.site_graph, pairs=False))
+        groups = Groups(len(plan.decisions), [*units, *as_one_op])
+        self._fused = list(fused_groups(plan.site_graph, pairs=True))
         self._leader = {site.index: groups.leader(site.index) for site in free}
         all_kept = plan.keeping(free, returned)
         self._floor = estimate.error(all_kept) ** 2
@@ -107,6 +108,9 @@ class Budget:
             ends[index] = leader if leader in candidates else fixed(False)
             if leader in candidates and not is_light(site := site_graph.sites[index]):
                 yield Term(When.ANY_FP32, (leader,), casts + int(work(site.node, sizes)))
+        for sites in self._fused:  # parting a product from its bias beats returning both
+            members = tuple(ends[site.index] for site in sites)
+            yield Term(When.MIXED, members, site_graph.target.costs.launch)
         yield from cost_terms(site_graph, self._level, ends)
 
     def _filled(self, low: set[int], more: Iterable[int], room: float) -> set[int]:

@@ -29,6 +29,7 @@ _TOO_CLOSE = 0.8
 _AIM_WITH_16_BIT_SUMS = 0.5  # their error varies more from one input to the next
 _WORTH_REDRAWING = 0.4
 _WORK_FOR_A_MARGIN = 0.1  # the share of 16-bit work that a mere margin may cost
+_WORK_FOR_A_WIDER_MARGIN = 0.02
 _ROUNDS_ON_FEW_BATCHES = 3
 
 _GUESSES = 4
@@ -154,13 +155,24 @@ class Search(Generic[Errors]):
         too_close = self._aims[-1] * self.limit
         risk = self.evaluator.worst(errors[batch])
         if risk <= too_close and (risk := self._risk(plan, [batch], too_close)) <= too_close:
-            return None
+            return self._with_cheap_margin(plan, errors, batch, risk)
         least_work = (1 - _WORK_FOR_A_MARGIN) * _low_work(plan) * self._sums_in_fp32
         problem = _Problem(plan, risk, [batch], self._estimate(plan, errors, risk), least_work)
         for share in self._aims:  # a narrow margin is better than none
             if (safer := self._repair(problem, share)) is not None:
                 return safer
         return None
+
+    def _with_cheap_margin(
+        self, plan: Plan, errors: list[Errors], batch: int, risk: float
+    ) -> Plan | None:
+        """A few nodes that make most of the error also make it vary most between inputs."""
+        aim = self._aims[0] * self.limit
+        if risk <= aim or (estimate := self._estimate(plan, errors, risk)) is None:
+            return None
+        least_work = (1 - _WORK_FOR_A_WIDER_MARGIN) * _low_work(plan)
+        problem, blamed = _Problem(plan, risk, [batch], estimate, least_work), self._remedies[0][0]
+        return self._by_estimate(problem, estimate, self._suspects(plan, blamed), blamed, aim)[0]
 
     def _repair(self, problem: _Problem, share: float) -> Plan | None:
         """A plan within ``share`` of the limit."""

@@ -38,6 +38,7 @@ from ampc.targets.arithmetic import Formula
 
 _STEP_VARIANCE = 0.54 / 12  # of a rounding, in squared steps at 1, between two powers of two
 _SYSTEMATIC = 4.0  # independent errors seldom add up to this many times their variance
+_READ_SCALES = ("QuantizeLinear", "DequantizeLinear", "MatMulNBits")  # which have no gradient
 _MAY_HAND_ON = ("Mul", "LeakyRelu", "PRelu")  # by a mask's ones, or above zero
 
 
@@ -120,7 +121,8 @@ class Meters:
         """Each read of a computed tensor gets a copy, and so a gradient, to itself."""
         graph = self.model.graph
         for value, cause in list(rounded_constants(plan)):
-            if value.graph is graph and not self._is_exact(value):
+            is_scale = any(reader.op_type in _READ_SCALES for reader in value.consumers())
+            if value.graph is graph and not is_scale and not self._is_exact(value):
                 yield _Meter(value, self._of_constant(value), cause)
         reads = [found for found in rounded_reads(plan) if found.read.value().graph is graph]
         writers = [found.read.value().producer() for found in reads]

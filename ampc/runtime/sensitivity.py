@@ -27,7 +27,7 @@ from ampc.runtime.calibration import Baseline
 from ampc.runtime.compare import OutputError
 from ampc.runtime.meters import Meters
 from ampc.runtime.runner import Runner
-from ampc.support.errors import AmpcError
+from ampc.support.errors import AmpcError, one_line
 
 _FEWEST_PROJECTIONS, _MOST_PROJECTIONS = 2, 4
 _DISAGREEMENT = 0.25  # the part of the error that two projections may lay at different doors
@@ -47,9 +47,11 @@ class Sensitivity:
         if self.obstacle is None:
             try:
                 return self._estimate(plan, errors)
-            except (AmpcError, MemoryError) as error:
-                self.obstacle = str(error) or "the gradient does not fit in memory"
-                self.progress(f"searching by trials: {self.obstacle}")
+            except AmpcError as error:
+                self.obstacle = str(error)
+            except Exception as error:  # it only saves time, so no fault in it stops a conversion
+                self.obstacle = f"the gradient failed ({type(error).__name__}: {one_line(error)})"
+            self.progress(f"no gradient to search by: {self.obstacle}")
         return None
 
     def _estimate(self, plan: Plan, errors: list[list[OutputError]]) -> Estimate:

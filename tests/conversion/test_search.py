@@ -66,6 +66,20 @@ def test_the_estimate_is_the_measured_error_through_fused_ops(options):
         assert {"com.microsoft.BiasGelu", "com.microsoft.SkipLayerNormalization"} <= set(ops)
 
 
+def test_the_estimate_is_the_measured_error_through_fused_attention():
+    heads = " ".join(
+        f"{n}1 = MatMul(x, w{n}) {n}2 = Reshape({n}1, split) {n} = Transpose<perm = {order}>({n}2)"
+        for n, order in (("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3]))
+    )
+    body = f"""{heads} s = MatMul(q, k) t = Mul(s, scale) p = Softmax(t) o = MatMul(p, v)
+        back = Transpose<perm = [0, 2, 1, 3]>(o) y = Reshape(back, join)"""
+    weights = dict.fromkeys(("wq", "wk", "wv"), (64, 64))
+    model = on_rows(body, **weights, split=[0, 0, 4, 16], join=[0, 0, 64], scale=0.25)
+    ratio, ops = estimated_over_measured(model, {"x": normal(2, 32, 64)})
+    assert "Softmax" not in ops
+    assert ratio == pytest.approx(1, abs=0.2)
+
+
 def test_numbers_that_are_only_handed_on_are_rounded_once():
     steps = " ".join(f"m{i} = Mul(t{i}, mask) t{i + 1} = Neg(m{i})" for i in range(8))
     body = f"""big = Greater(x, low) mask = Cast<to = 1>(big)
@@ -111,6 +125,22 @@ def test_a_deep_chain_keeps_as_many_as_fit_after_a_trial_or_two():
     assert judged_error(result.model, other, run_fp32(model, other)) < 2e-3
 
 
+@pytest.mark.parametrize(
+    ("lift", "used", "returned"), [(12, 0.55, {"y"}), (0, 0.68, set())], ids=["cheap", "dear"]
+)
+def test_a_fair_margin_is_widened_only_where_that_is_nearly_free(lift, used, returned):
+    """The last product is a small part of the work, and cancels what was added before it."""
+    text = """g (float[64, 256] x) => (float[64, 2] y) {
+        a = MatMul(x, w) b = MatMul(a, w) lifted = Add(b, lift) y = MatMul(lifted, v) }"""
+    head = normal(256, 2) - normal(256, 2).mean(axis=0)
+    model = with_weights(parse(text), w=(256, 256), v=head, lift=np.array(float(lift)))
+    feeds = {"x": normal(64, 256, seed=2)}
+    tolerance = convert(model, data=feeds, tolerance=1).report.error / used
+    result = convert(model, data=feeds, tolerance=tolerance)
+    assert {"a", "b", "y"} - lowered(result) == returned
+    assert result.report.search.gradients
+
+
 def test_halving_takes_over_where_there_is_no_gradient(monkeypatch):
     monkeypatch.delitem(RULES, "Tanh")
     model, feeds = rotations(24, "y = Tanh(t24)")
@@ -132,6 +162,14 @@ def test_halving_takes_over_where_the_gradient_misses_the_error():
     assert "b" in lowered(result)
     assert decisions(result)["a"] == ("float32", "tolerance")
     assert result.report.search.shares and result.report.search.trials > 2
+
+
+def test_a_fault_in_the_gradient_does_not_stop_a_conversion(monkeypatch):
+    monkeypatch.setattr("ampc.runtime.meters.backpropagate", lambda *_: {}["lost"])
+    model, feeds = rotations(1)
+    report = convert(model, data=feeds, tolerance=1e-5).report
+    assert report.passed
+    assert report.search.no_gradient == "the gradient failed (KeyError: 'lost')"
 
 
 def test_a_smooth_metric_is_searched_by_the_gradient():
