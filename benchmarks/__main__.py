@@ -21,6 +21,7 @@ from benchmarks import (
     fusion,
     gpu,
     scale,
+    search,
     training,
     webgpu,
 )
@@ -33,6 +34,7 @@ PAGE = ROOT / "docs" / "benchmarks.md"
 SECTIONS: dict[str, Callable[[Bench], Result]] = {
     "cost": cost.measure,
     "accuracy": accuracy.measure,
+    "search": search.measure,
     "webgpu": webgpu.measure,
     "counts": counts.measure,
     "fusion": fusion.measure,
