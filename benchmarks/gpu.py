@@ -2,57 +2,51 @@
 
 from __future__ import annotations
 
-import statistics
-import subprocess
-import time
-from pathlib import Path
-
-import numpy as np
+import json
 
 from benchmarks import training
-from benchmarks.harness import PEERS, Bench, say
-from benchmarks.results import FAILED, Result, joined
+from benchmarks.harness import AMPC, PEERS, Bench
+from benchmarks.results import FAILED, Result, shown
 from tests.null_device import has_real_gpu
-from tests.null_device.plan import cuda_session, on_device
 
-WARM_UP, RUNS = 10, 50
+WAYS = {**PEERS, "data": "ampc fp16", "bf16": "ampc bf16"}
 
 
-def inference_ms(model: Path | None, feeds: dict[str, np.ndarray]) -> float:
-    """The median run, with inputs and outputs on the device."""
-    if model is None:
-        return FAILED
-    times = []
-    try:
-        session = cuda_session(model)
-        binding = session.io_binding()
-        values = {name: on_device(array) for name, array in feeds.items()}
-        for name, value in values.items():
-            binding.bind_ortvalue_input(name, value)
-        for _ in range(WARM_UP + RUNS):
-            for output in session.get_outputs():
-                binding.bind_output(output.name, "cuda")
-            start = time.perf_counter()
-            session.run_with_iobinding(binding)
-            binding.synchronize_outputs()
-            times.append(time.perf_counter() - start)
-    except Exception as error:  # ONNX Runtime's exceptions share no base class
-        say(f"  {model} does not run on CUDA: {str(error)[:300]}")
-        return FAILED
-    return 1e3 * statistics.median(times[WARM_UP:])
+def timed(bench: Bench, name: str) -> tuple[str, dict[str, float]]:
+    """The GPU's name, and the median milliseconds of the fp32 model and of each conversion."""
+    source = bench.entry(name)
+    command = [
+        AMPC,
+        "bench",
+        "--device",
+        "cuda",
+        "--data",
+        bench.entry(name, "feeds.npz"),
+        "--json",
+    ]
+    made = {way: bench.converted(name, way).path for way in WAYS}
+    # One that does not load would take the others with it.
+    tried = {way: path for way, path in made.items() if path}
+    paths = {w: p for w, p in tried.items() if not bench.run([*command, "--runs=2", p]).status}
+    paths = {"fp32": source, **paths}
+    run = bench.run([*command, *paths.values()])
+    if run.status:
+        return "", {}
+    found = json.loads(run.stdout)
+    medians = (result["times"]["median"] for result in found["results"])
+    return found["hardware"], dict(zip(paths, medians, strict=True))
 
 
 def measure(bench: Bench) -> Result:
     if not has_real_gpu():
         return Result(["Not measured: this machine has no GPU. No figure here is a GPU time."])
-    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
-    result = Result([f"On {subprocess.check_output(query, text=True).splitlines()[0]}."])
-    rows = []
-    for name in bench.names:
-        converted = [bench.converted(name, way).path for way in (*PEERS, "data", "bf16")]
-        times = [inference_ms(path, bench.feeds(name)) for path in (bench.entry(name), *converted)]
-        rows.append([name, *(joined([ms], ".2f") for ms in times)])
-    result.table(("Inference, ms", "fp32", *PEERS.values(), "ampc fp16", "ampc bf16"), rows)
+    times = {name: timed(bench, name) for name in bench.names}
+    result = Result([f"On {max(hardware for hardware, _ in times.values())}."])
+    rows = [
+        [name, *(shown(medians.get(way, FAILED), ".2f") for way in ("fp32", *WAYS))]
+        for name, (_, medians) in times.items()
+    ]
+    result.table(("Inference, ms", "fp32", *WAYS.values()), rows)
     names = training.workloads(bench)
     runs = {name: training.side_by_side(bench, name, "O1", "cuda") for name in names}
     training.comparison_table(result, runs)

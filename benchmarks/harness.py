@@ -30,6 +30,8 @@ FLAGS = {
     "no-probe": ["--no-probe"],
     "bf16": ["--dtype", "bfloat16", "--data", "{feeds}"],
     "webgpu": ["--target", "webgpu", "--data", "{feeds}"],
+    "tensorrt": ["--target", "tensorrt", "--data", "{feeds}"],
+    "tensorrt-bf16": ["--target", "tensorrt", "--dtype", "bfloat16", "--data", "{feeds}"],
 }
 """The ways in which ampc converts."""
 NOT_ON_THE_NULL_DEVICE = {"piper"}  # its shapes depend on computed values

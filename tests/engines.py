@@ -1,6 +1,6 @@
 """Building TensorRT engines without a GPU.
 
-    python -m tests.engines MODEL...
+    python -m tests.engines [--data FEEDS.npz] MODEL...
 
 TensorRT for RTX is strongly typed like TensorRT 11, and builds ahead of time on the CPU. It leaves
 the choice of kernels to the GPU that loads the engine, so nothing here runs one.
@@ -8,6 +8,7 @@ the choice of kernels to the GPU that loads the engine, so nothing here runs one
 
 from __future__ import annotations
 
+import argparse
 import functools
 import importlib.util
 import os
@@ -15,6 +16,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
 _OPEN_SIZE = 8
@@ -86,7 +88,13 @@ def refusal(
 
 
 if __name__ == "__main__":
-    refusals = {path: refusal(path) for path in sys.argv[1:]}
+    command = argparse.ArgumentParser(description=__doc__)
+    command.add_argument("models", nargs="+")
+    command.add_argument("--data", help="an .npz file, for the sizes of the inputs")
+    arguments = command.parse_args()
+    arrays = np.load(arguments.data) if arguments.data else {}
+    sizes = {name: array.shape for name, array in arrays.items()}
+    refusals = {path: refusal(path, sizes) for path in arguments.models}
     for path, why in refusals.items():
-        print(f"{path}: {why or 'builds'}")
+        print(f"{path}: {why or 'builds'}", file=sys.stderr if why else sys.stdout)
     sys.exit(any(refusals.values()))

@@ -25,6 +25,7 @@ COMMANDS = {
     "compile": "Compile a model into a training step.",
     "train": "Train with a compiled step.",
     "check": "Compare any two models under true rounding.",
+    "bench": "Time models or steps side by side on your GPU.",
     "explain": "Calls per op type and precision, and why nodes are fp32.",
     "run-passes": "Run a pipeline of your own.",
     "regress": "Hold a set of models to recorded baselines.",

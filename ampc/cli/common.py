@@ -15,7 +15,7 @@ Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An ONNX model.", s
 OptionalDtype = Annotated[str | None, typer.Option(help="float16 (the default) or bfloat16.")]
 OptionalLevel = Annotated[str | None, typer.Option(help="O0, OD, O1 or O2 (the default).")]
 OptionalTarget = Annotated[
-    str | None, typer.Option(help="cuda (the default), webgpu, or onnx for any runtime.")
+    str | None, typer.Option(help="cuda (the default), webgpu, tensorrt, or onnx for any runtime.")
 ]
 Device = Annotated[
     str, typer.Option(help="auto, cuda or webgpu (which never fall back), or cpu (emulates).")

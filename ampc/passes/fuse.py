@@ -20,11 +20,12 @@ from ampc.targets import find_target
 @register("fuse", Fuse, preserves=(facts.RANGES,))
 def run(context: Context, options: Fuse) -> bool:
     """Replace patterns with the ops that compute them, and keep one copy of a tied weight."""
-    model, target = context.model, find_target(context.settings.target)
+    model, target = context.model, find_target(context.settings.target).within(options.max_opset)
+    standard_ops = options.standard_ops or not target.opsets.allows_runtime_ops
     before = opset_of(model)
     may_raise_opset = not options.keep_opset and target.opsets.raises_to_fuse
     journal = journal_of(model, options.without_rewrites)
-    if options.standard_ops:
+    if standard_ops:
         journal.without.update(beyond_the_standard())
     count = fuse(model, target, may_raise_opset, journal)
     for rewrite in of_stage(FUSE):

@@ -149,7 +149,7 @@ def summarize(context: Context) -> Report:
         gradient=context.find(facts.GRADIENT_CHECK),
         search=context.find(facts.SEARCH),
         cost=context.find(facts.COST),
-        needs=runtime_needed(model),
+        needs=runtime_needed(model, settings.target),
         unfused=unfused(model) | (record.unfused if (record := read_record(model)) else {}),
         outdated_by=context.expired.get(facts.MEASUREMENT),
     )

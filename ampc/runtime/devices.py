@@ -54,14 +54,20 @@ def emulating(target: str = "cuda") -> Device:
 
 
 def resolve_device(
-    word: str, target: str, dtype: str = "float16", local_rank: int = 0, local_size: int = 1
+    word: str,
+    target: str,
+    dtype: str = "float16",
+    local_rank: int = 0,
+    local_size: int = 1,
+    stand_in: str = "cpu",
 ) -> Device:
     """``auto`` is the target's own device if that is a real GPU. A named one never falls back.
 
-    The ranks on one machine take its GPUs in turn, and share its cores.
+    For a target with no device it tries ``stand_in``. The ranks on one machine take its GPUs in
+    turn, and share its cores.
     """
     chosen = choose("device", word, DEVICES, {"gpu": "cuda"})
-    name = (find_target(target).device or "cpu") if chosen == "auto" else chosen
+    name = (find_target(target).device or stand_in) if chosen == "auto" else chosen
     threads = max((os.cpu_count() or 1) // local_size, 1) if local_size > 1 else 0
     emulation = replace(emulating(target), threads=threads)
     if name == "cpu":

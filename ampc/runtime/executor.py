@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -94,6 +94,38 @@ class Executor:
             self._session.run_with_iobinding(binding, options)
             fetched = binding.get_outputs() if fetch else ()
             return {name: fetched[index].numpy().copy() for index, name in enumerate(fetch)}
+
+    def bound(
+        self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]
+    ) -> Callable[[], None]:
+        """A run on these buffers that does nothing else, for timing."""
+        binding = self._bound_inputs(inputs)
+        for name, buffer in outputs.items():
+            binding.bind_ortvalue_output(name, buffer.value)
+
+        def run() -> None:
+            with runtime_errors(self.what):
+                self._session.run_with_iobinding(binding)
+                binding.synchronize_outputs()
+
+        return run
+
+    def output_shapes(self, inputs: Mapping[str, Buffer]) -> dict[str, list[int]]:
+        binding = self._bound_inputs(inputs)
+        with runtime_errors(self.what):
+            for name in self.output_names:
+                binding.bind_output(name, "cpu")
+            self._session.run_with_iobinding(binding)
+            shapes = [value.shape() for value in binding.get_outputs()]
+        return dict(zip(self.output_names, shapes, strict=True))
+
+    def _bound_inputs(self, inputs: Mapping[str, Buffer]) -> Any:
+        with runtime_errors(self.what):
+            binding = self._session.io_binding()
+            for name, buffer in inputs.items():
+                binding.bind_ortvalue_input(name, buffer.value)
+            binding.synchronize_inputs()
+        return binding
 
     def _fed(self, name: str, item: Any) -> Any:
         """An emulated 16-bit input is fp32."""

@@ -7,9 +7,12 @@ import ctypes
 import functools
 import io
 import os
+import platform
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -78,6 +81,24 @@ def cuda_gpu_count() -> int:
         driver.cuInit(0)
         driver.cuDeviceGetCount(ctypes.byref(count))
     return max(count.value, 1)
+
+
+def hardware_name(device: str, index: int = 0) -> str:
+    """What the maker calls the GPU or the processor."""
+    if device == "webgpu":
+        gpu = _webgpu_device().device
+        return str(gpu.metadata.get("Description") or f"{gpu.vendor} GPU {gpu.device_id:#06x}")
+    if device == "cuda":
+        name, handle = ctypes.create_string_buffer(256), ctypes.c_int(0)
+        with contextlib.suppress(OSError, AttributeError):
+            driver = ctypes.CDLL(_DRIVER)
+            driver.cuDeviceGet(ctypes.byref(handle), index)
+            driver.cuDeviceGetName(name, len(name), handle)
+        return name.value.decode(errors="replace") or "a GPU that its driver does not name"
+    with contextlib.suppress(OSError):
+        if found := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()
 
 
 @functools.cache

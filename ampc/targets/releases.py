@@ -14,9 +14,11 @@ _RELEASES = (
 )  # fmt: skip
 
 
-def runtime_needed(model: ir.Model) -> str:
+def runtime_needed(model: ir.Model, target: str) -> str:
     """In words. An older release may still lack a 16-bit kernel that the target's table has."""
     opset, version = opset_of(model), model.ir_version
+    if target == "tensorrt":
+        return f"a strongly typed TensorRT network, from a parser that reads opset {opset}"
     fits = (name for name, newest, format_ in _RELEASES if opset <= newest and version <= format_)
     release = next(fits, None)
     runtime = f"{release} or newer" if release else f"newer than {_RELEASES[-1][0]}"

@@ -102,6 +102,8 @@ class Target:
     """Where not, an fp16 product may need fp32 for its sums alone, and its weights stay 16-bit."""
     fuses_widened_factors: bool = False
     """Whether a matrix product of two tensors cast up to fp32 is a 16-bit kernel with fp32 sums."""
+    fuses_quantized: bool = False
+    """Whether it fuses a product with the DequantizeLinear of its weight, through any views."""
     fusions: tuple[Fusion, ...] = ()
     """Where two cannot both be kept whole, the earlier saves more."""
     attention: AttentionPolicy = AttentionPolicy()

@@ -126,7 +126,9 @@ class Trainer:
             self.target = choose("target", target or self._manifest.target, TARGETS)
             is_low, ranks = holds_low(self._step.model), self._ranks
             dtype = self._manifest.dtype if is_low else "float16"  # which every device has
-            found = resolve_device(device, self.target, dtype, ranks.local_rank, ranks.local_size)
+            found = resolve_device(
+                device, self.target, dtype, ranks.local_rank, ranks.local_size, stand_in="cuda"
+            )
             self._device = dataclasses.replace(found, is_pooled=True)
             weakref.finalize(self, trim_pool, found.name, found.index).atexit = False
             self.device = self._device.name

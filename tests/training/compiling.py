@@ -28,11 +28,12 @@ def compile_step(model, optimizer=None, **options):
 class Run:
     """Feeds a step its own outputs, under true rounding. The graph alone must do the skipping."""
 
-    def __init__(self, step):
+    def __init__(self, step, target="cuda"):
         self.manifest = step.manifest
         self.state = {name: tensor.numpy() for name, tensor in step.state.items()}
         outputs = [value.name for value in step.model.graph.outputs]
-        self._runner = Runner(step.cut([*outputs, *self.manifest.inner_tensors()]), emulating())
+        model = step.cut([*outputs, *self.manifest.inner_tensors()])
+        self._runner = Runner(model, emulating(target))
         self.outputs = {}
 
     def step(self, feeds):

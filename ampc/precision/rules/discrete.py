@@ -142,3 +142,22 @@ def quantized(context: RuleContext) -> Findings:
         for reader in context.site_graph.readers.get(site.node.outputs[0], ()):
             if all(produced_by(value, "DequantizeLinear") for value in reader.inputs[:2]):
                 yield reader, "it is part of a quantized pattern, which runs in integers"
+    if context.site_graph.target.fuses_quantized:
+        for product in context.site_graph.with_op(*ops.LAYERS):
+            factors = [_dequantized(context, value) for value in product.inputs[:2]]
+            if any(factors[1:]):
+                whole = [product, *(site for path in factors for site in path)]
+                yield from because(whole, "a Cast would part it from its DequantizeLinear")
+
+
+def _dequantized(context: RuleContext, value: ir.Value) -> list[Site]:
+    """The way back to a DequantizeLinear, if nothing on it computes."""
+    path = []
+    while (site := context.site_graph.writer.get(value)) is not None:
+        path.append(site)
+        if site.op == "DequantizeLinear":
+            return path
+        if site.op not in ops.REARRANGES:
+            break
+        value = site.inputs[0]
+    return []

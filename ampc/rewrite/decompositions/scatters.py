@@ -8,6 +8,7 @@ from ampc.graph.query import operands, produced_by
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import INT64
 from ampc.rewrite.decompositions.checks import is_ranked_fp32
+from ampc.rewrite.decompositions.tensors import positions
 from ampc.rewrite.match import Match
 from ampc.rewrite.rule import decomposition
 
@@ -18,30 +19,42 @@ def _check(m: Match) -> str | None:
 
 @decomposition("scatter-add", "ScatterElements", check=_check, opset=13)
 def scatter_add(m: Match) -> Tensor:
-    """Each update becomes the total of all that share its place, so any of them may be written.
-
-    The work grows with the square of the number of updates along the axis.
-    """
     b = m.b.noting({marks.KEEP_FP32: "it adds gradients at repeated indices"})
     data, indices, updates = map(b.wrap, m.operands)
     axis = m.attribute("axis", 0) % data.rank
-    column = _column(indices, data.rank, axis)
-    length = b.Squeeze(b.size(data, axis), [0])
+    column, length = _column(indices, data.rank, axis), b.size(data, axis)
     places = (indices if column is None else column).cast(INT64)
     places = b.Where(places < 0, places + length, places)
-    if column is None:
-        is_shared = b.Equal(b.Unsqueeze(places, [axis + 1]), b.Unsqueeze(places, [axis]))
-        terms = b.Where(is_shared, b.Unsqueeze(updates, [axis]), 0.0)
-        totals = b.ReduceSum(terms, [axis + 1], keepdims=0)
-    else:
-        places = b.Expand(b.Reshape(places, [-1]), b.Gather(b.Shape(updates), [axis]))
-        is_shared = b.Equal(b.Unsqueeze(places, [1]), places).cast(data.dtype)
-        shape = b.Shape(updates)
-        width = b.ReduceProd(b.Slice(b.Concat(shape, [1], axis=0), [axis + 1], [2**62]))
-        rows = b.Reshape(updates, b.Concat(b.Slice(shape, [0], [axis + 1]), width, axis=0))
-        totals = b.Reshape(is_shared @ rows, shape)
-    totals = b.GatherElements(data, indices, axis=axis) + totals
-    return b.ScatterElements(data, indices, totals, axis=axis)
+    totals = (_by_element if column is None else _by_row)(places, updates, axis, length)
+    others = [at for at in range(data.rank) if at != axis]
+    if any(data.shape[at] is None or data.shape[at] != updates.shape[at] for at in others):
+        totals = b.Pad(totals, b.vector([0] * data.rank, b.Shape(data) - b.Shape(totals)))
+    return data + totals
+
+
+def _by_element(places: Tensor, updates: Tensor, axis: int, length: Tensor) -> Tensor:
+    """Every place is compared with every index."""
+    b = updates.builder
+    each = b.Reshape(positions(length), [-1, *[1] * (updates.rank - axis)])
+    is_here = b.Equal(each, b.Unsqueeze(places, [axis]))
+    terms = b.Where(is_here, b.Unsqueeze(updates, [axis]), 0.0)
+    return b.ReduceSum(terms, [axis + 1], keepdims=0)
+
+
+def _by_row(places: Tensor, updates: Tensor, axis: int, length: Tensor) -> Tensor:
+    """Each row becomes the total of all that share its place, so a place may take any one of them.
+
+    The work grows with the square of the number of rows, and not with the table's length.
+    """
+    b, rank = updates.builder, updates.rank
+    shape, count = b.shape(updates), b.size(updates, axis)
+    places = b.Expand(b.Reshape(places, [-1]), count)
+    is_shared = b.Equal(b.Unsqueeze(places, [1]), places).cast(updates.dtype)
+    rows = b.Reshape(updates, b.vector(b.shape(updates, 0, axis + 1), -1))
+    totals = b.Reshape(is_shared @ rows, shape)
+    with_zeros = b.Pad(totals, [0] * rank + [int(at == axis) for at in range(rank)])
+    taken = b.ScatterND(b.Expand(count, length), b.Unsqueeze(places, [1]), positions(count))
+    return b.Gather(with_zeros, taken, axis=axis)
 
 
 def _column(indices: Tensor, rank: int, axis: int) -> Tensor | None:

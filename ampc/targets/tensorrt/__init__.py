@@ -14,6 +14,7 @@ TARGET = Target(
     arithmetic=arithmetic,
     sums_products_in_fp32=False,
     fuses_widened_factors=True,
+    fuses_quantized=True,
     fusions=(
         fusions.PRODUCT_AND_BIAS,
         fusions.CONV_AND_ACTIVATION,
