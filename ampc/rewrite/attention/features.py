@@ -161,8 +161,9 @@ def _split(node: ir.Node, value: ir.Value, arrays: list[Array], axes: _Axes) -> 
     axis = axes.within(attribute(node, "axis", 0), arrays[0])
     if axis is None:
         return None
-    widths = [(dims_of(piece) or [None])[axis - len(axes.tail) :][:1] for piece in node.outputs]
-    if not all(isinstance(width, int) for (width,) in widths):
+    sizes = (dims[axes.lead + axis] for piece in node.outputs if (dims := dims_of(piece)))
+    widths = [size for size in sizes if isinstance(size, int)]
+    if len(widths) < len(node.outputs):
         return None
     return np.split(arrays[0], np.cumsum(widths)[:-1], axis)[value.index() or 0]
 
