@@ -149,8 +149,9 @@ def _rewrite(model: ir.Model, found: _Pattern) -> Joint:
         large = _on_logits(back)
         pull = _as_column(d_log_p) if d_log_p else _wide(large.constant(0.0))
         if d_total and smoothing:
-            saved = (large.wrap(tensor) for tensor in (shares, margin, labels))
-            d_rows = _smoothed_gradient(*saved, pull, _as_column(d_total), smoothing.weights)
+            d_rows = _smoothed_gradient(
+                large.wrap(shares), margin, labels, pull, _as_column(d_total), smoothing.weights
+            )
         else:
             minus_one = large.Expand(-1.0, large.shape(labels))
             slope = large.ScatterElements(shares, labels, minus_one, axis=1)
