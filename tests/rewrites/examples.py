@@ -435,6 +435,10 @@ EXAMPLES = {
          'y = ScatterElements<axis=1, reduction="add">(x, given, x)',
          'a = Gather(w, a0) y = ScatterElements<axis=1, reduction="add">(w, places, a)'],
         ['y = ScatterElements<axis=1, reduction="max">(x, given, x)']),
+    "scatter-add-rows": Example(
+        ['y = ScatterND<reduction="add">(w, rows, w)',
+         'i = Concat<axis=1>(rows, rows) y = ScatterND<reduction="add">(w, i, g)'],
+        ['y = ScatterND<reduction="mul">(w, rows, w)']),
     "conv-transpose": Example(
         [UPSAMPLED % "strides=[2,3], dilations=[1,2], output_padding=[1,0]",
          UPSAMPLED % "group=2, strides=[2,1], pads=[2,0,2,0]"],

@@ -158,6 +158,18 @@ def test_a_step_with_repeated_tokens_dropout_and_overlapping_pools_builds():
     assert relative_error(runs["tensorrt"].gradients(), runs["cuda"].gradients()) < 1e-5
 
 
+@builds
+@pytest.mark.slow
+def test_a_graph_with_its_own_backward_pass_builds():
+    reference = Reference("torch_joint", "transformer")
+    model = reference.folder / "joint.onnx"
+    step = compile_step(model, weights=reference.weights, target="tensorrt")
+    assert refusal(ir.to_proto(step.model), reference.feeds) is None
+    run = Run(step, "tensorrt")
+    assert not run.step(reference.feeds)
+    assert relative_error(run.gradients(), reference.gradients) < TOLERANCE["float16"]
+
+
 def attending(features):
     width = 2 * features
     model = parse(

@@ -32,6 +32,28 @@ def scatter_add(m: Match) -> Tensor:
     return data + totals
 
 
+def _check_rows(m: Match) -> str | None:
+    indices, updates = (dims_of(value) for value in m.root.inputs[1:])
+    is_known = indices and isinstance(indices[-1], int) and updates is not None
+    return _check(m) if is_known else "the length of its index tuples is unknown"
+
+
+@decomposition("scatter-add-rows", "ScatterND", check=_check_rows, opset=13)
+def scatter_add_rows(m: Match) -> Tensor:
+    b = m.b.noting({marks.KEEP_FP32: "it adds at repeated indices"})
+    data, indices, updates = map(b.wrap, m.operands)
+    depth = indices.shape[-1]
+    assert isinstance(depth, int)
+    sizes, tuples = b.shape(data, 0, depth), b.Flatten(indices, axis=-1)
+    tuples = b.Where(tuples < 0, tuples + sizes, tuples)
+    places = b.Gather(tuples, 0, axis=1)
+    for axis in range(1, depth):
+        places = places * b.size(data, axis) + b.Gather(tuples, axis, axis=1)
+    rows = b.Flatten(updates, axis=indices.rank - 1)
+    length = sizes if depth == 1 else b.ReduceProd(sizes)
+    return data + b.Reshape(_by_row(places, rows, 0, length), b.shape(data))
+
+
 def _by_element(places: Tensor, updates: Tensor, axis: int, length: Tensor) -> Tensor:
     """Every place is compared with every index."""
     b = updates.builder
