@@ -11,6 +11,7 @@ from ampc.graph.schemas import Signature
 from ampc.targets.arithmetic import IN_FP32, Arithmetic
 from ampc.targets.fusions import Fusion
 from ampc.targets.kernels import KernelTable
+from ampc.targets.releases import FIRST_WITH_RUNTIME_OPS
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class OpsetPolicy:
     @property
     def allows_runtime_ops(self) -> bool:
         """Whether every ONNX Runtime of that opset has its own ops, in the forms that ampc uses."""
-        return self.allows(22)
+        return self.allows(FIRST_WITH_RUNTIME_OPS)
 
 
 @dataclass(frozen=True)

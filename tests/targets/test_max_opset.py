@@ -11,6 +11,7 @@ import pytest
 import ampc
 from tests.conversion.judging import convert, judged_error, normal, run_fp32, worst_error
 from tests.helpers import CASES, TRAINING_GRAPHS, case_names, parse
+from tests.targets.networks import attending
 
 TRANSFORMER = TRAINING_GRAPHS / "ort_training/transformer/forward.onnx"
 HEAD = """g (float[N,5,8] x, float[8] w, float[2,4,3,3] image, float[2,3,3,2] grid) => (float[] y)
@@ -103,6 +104,14 @@ def test_fusion_does_its_best_within_the_bound(tmp_path):
     model = convert(old, max_opset=17, probe=False).model
     assert (opset_of(model), model.ir_version, len(model.opset_import)) == (17, 8, 1)
     assert "LayerNormalization" in op_types(model)
+
+
+def test_an_older_runtime_is_not_given_its_own_attention():
+    source, _ = attending(16)
+    newest, bounded = (convert(source, max_opset=bound, probe=False) for bound in (None, 22))
+    assert "com.microsoft" in {node.domain for node in newest.model.graph.node}
+    assert newest.report.needs.startswith("ONNX Runtime 1.23 or newer")
+    assert {node.domain for node in bounded.model.graph.node} == {""}
 
 
 def test_bfloat16_says_what_the_bound_costs():

@@ -23,13 +23,13 @@ from tests.conversion.judging import (
     DTYPES,
     TOLERANCE,
     convert,
-    normal,
     run_fp32,
     run_independently,
     with_weights,
     worst_error,
 )
 from tests.helpers import CASES, case_names, parse, relative_error
+from tests.targets.networks import attending
 from tests.training.compiling import NETWORKS, Reference, Run, compile_step
 
 TARGET = find_target("tensorrt")
@@ -168,23 +168,6 @@ def test_a_graph_with_its_own_backward_pass_builds():
     run = Run(step, "tensorrt")
     assert not run.step(reference.feeds)
     assert relative_error(run.gradients(), reference.gradients) < TOLERANCE["float16"]
-
-
-def attending(features):
-    width = 2 * features
-    model = parse(
-        f"""g (float[B,S,{width}] x, float[B,1,S,S] bias) => (float[B,S,{width}] y)
-            <int64[4] split = {{0, 0, 2, {features}}}, int64[3] join = {{0, 0, {width}}},
-             float scale = {{0.25}}> {{
-            q0 = MatMul(x, wq) q1 = Reshape(q0, split) q = Transpose<perm=[0,2,1,3]>(q1)
-            k0 = MatMul(x, wk) k1 = Reshape(k0, split) k = Transpose<perm=[0,2,3,1]>(k1)
-            v0 = MatMul(x, wv) v1 = Reshape(v0, split) v = Transpose<perm=[0,2,1,3]>(v1)
-            s = MatMul(q, k) t = Mul(s, scale) u = Add(t, bias) p = Softmax(u) o = MatMul(p, v)
-            r = Transpose<perm=[0,2,1,3]>(o) y = Reshape(r, join) }}""",
-        17,
-    )
-    model = with_weights(model, **dict.fromkeys(("wq", "wk", "wv"), (width, width)))
-    return model, {"x": normal(2, 5, width), "bias": normal(2, 1, 5, 5)}
 
 
 @builds
