@@ -22,6 +22,7 @@ from benchmarks import (
     gpu,
     scale,
     search,
+    tensorrt,
     training,
     webgpu,
 )
@@ -36,6 +37,7 @@ SECTIONS: dict[str, Callable[[Bench], Result]] = {
     "accuracy": accuracy.measure,
     "search": search.measure,
     "webgpu": webgpu.measure,
+    "tensorrt": tensorrt.measure,
     "counts": counts.measure,
     "fusion": fusion.measure,
     "decoders": decoders.measure,
