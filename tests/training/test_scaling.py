@@ -73,7 +73,8 @@ def weighted_joint(reference, weight):
 
 def weighted_forward(reference, weight):
     model = onnx.load(reference.folder / "forward.onnx")
-    ending = parse(f"""g (int64[batch] labels) => (float loss) <float weight = {{{weight:.9f}}}> {{
+    ending = parse(f"""g (int64[batch] labels) => (float loss) {{
+        weight = Constant<value_float = {weight:.9f}>()
         mean_loss = SoftmaxCrossEntropyLoss(logits, labels)
         loss = Mul(mean_loss, weight)
     }}""").graph
