@@ -30,6 +30,7 @@ FLAGS = {
     "no-probe": ["--no-probe"],
     "bf16": ["--dtype", "bfloat16", "--data", "{feeds}"],
     "webgpu": ["--target", "webgpu", "--data", "{feeds}"],
+    "standard": ["--standard-ops", "--data", "{feeds}"],
     "tensorrt": ["--target", "tensorrt", "--data", "{feeds}"],
     "tensorrt-bf16": ["--target", "tensorrt", "--dtype", "bfloat16", "--data", "{feeds}"],
 }
