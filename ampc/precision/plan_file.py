@@ -109,7 +109,7 @@ class PlanFile:
     def of(cls, plan: Plan, settings: Settings, title: str) -> PlanFile:
         sites = zip(plan.site_graph.sites, plan.decisions, strict=True)
         entries = {site.key: (site.op, decision) for site, decision in sites}
-        return cls(title, settings, tuple(plan.site_graph.low_io), False, entries)
+        return cls(title, settings, tuple(plan.site_graph.low_io), {}, entries)
 
     def fitted(self, model: ir.Model) -> Plan:
         """The plan for this model, or an error that says where it does not fit."""
