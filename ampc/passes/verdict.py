@@ -44,7 +44,8 @@ def review(context: Context) -> None:
     lowering = context.find(facts.LOWERING)
     if lowering is None or context.holds(facts.IMPORTED):
         return
-    check, share = context.find(facts.MEASUREMENT), low_share(context.model)
+    target = lowering.plan.site_graph.target
+    check, share = context.find(facts.MEASUREMENT), low_share(context.model, target)
     is_little = share is not None and share < _LITTLE
     cause, why = _why_little(context, lowering.plan) if is_little else (None, "")
     if cause is not None and cause not in _ASKED_FOR:
@@ -56,7 +57,8 @@ def review(context: Context) -> None:
     if check is not None and not check.passed and not is_sensitive:
         context.warn(_why_failed(context, lowering.plan) if fails else _NOT_GENERAL)
     is_asked_for = context.settings.level == "O0" or cause is not None
-    _weigh(context, is_explained=is_asked_for)
+    if not target.fuses_widened_factors:  # the estimate takes each Cast for a kernel
+        _weigh(context, is_explained=is_asked_for)
     if (fed := _fed_weights(context.model)) and context.settings.level != "O0":
         context.note(
             f"{len(fed)} weight{'s' * (len(fed) > 1)} listed among the inputs, such as {fed[0]!r}, "

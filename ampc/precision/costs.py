@@ -17,6 +17,7 @@ from ampc.graph.query import (
     op_name,
     operand,
     operands,
+    produced_by,
     results,
     subgraphs,
 )
@@ -25,6 +26,7 @@ from ampc.graph.shapes.seen import Sizes, sizes_seen
 from ampc.graph.tensors import FLOATS, LOW, is_constant
 from ampc.precision.cut import FIXED, End, Term, When, fixed
 from ampc.precision.sites import Site, SiteGraph
+from ampc.targets import Target
 
 _SAVED = 2  # bytes per element that 16 bits save
 _CAST = 6  # a cast reads one width and writes the other
@@ -84,7 +86,7 @@ def work(node: ir.Node, sizes: Sizes) -> float:
     return math.sqrt(count * sizes.elements(first) * sizes.elements(second))
 
 
-def low_share(model: ir.Model) -> float | None:
+def low_share(model: ir.Model, target: Target) -> float | None:
     """The share of matrix and convolution work in 16 bits. None if there is no such work."""
     sizes, low, total = sizes_seen(model), 0.0, 0.0
     for node in nodes(model.graph):
@@ -92,8 +94,15 @@ def low_share(model: ir.Model) -> float | None:
             types = map(element_type, (*node.outputs, *node.inputs))
             amount = work(node, sizes)
             total += amount
-            low += amount * (next((t for t in types if t in FLOATS), None) in LOW)
+            is_low = next((t for t in types if t in FLOATS), None) in LOW
+            low += amount * (is_low or (target.fuses_widened_factors and _widens_factors(node)))
     return low / total if total else None
+
+
+def _widens_factors(node: ir.Node) -> bool:
+    casts = (produced_by(factor, "Cast") for factor in node.inputs[:2])
+    are_widened = all(cast and element_type(cast.inputs[0]) in LOW for cast in casts)
+    return are_widened and op_name(node) in ("MatMul", "Gemm")
 
 
 class Cost(NamedTuple):

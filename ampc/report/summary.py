@@ -21,6 +21,7 @@ from ampc.precision.plan import Decision, Plan
 from ampc.precision.ranges import Ranges
 from ampc.precision.record import read_record
 from ampc.rewrite.attention.rewrites import unfused
+from ampc.targets import find_target
 from ampc.targets.releases import runtime_needed
 
 _NOT_FLOAT = "other"
@@ -134,7 +135,7 @@ def summarize(context: Context) -> Report:
         target=settings.target,
         ops=ops,
         casts=sum(node.op_type == "Cast" and is_float_cast(node) for node in members),
-        low_share=low_share(model),
+        low_share=low_share(model, find_target(settings.target)),
         weight_bytes=size,
         original_weight_bytes=context.facts.get(facts.ORIGINAL_SIZE, size),
         fp32_causes=dict(Counter(row.cause for row in kept).most_common()),

@@ -216,8 +216,9 @@ def test_a_product_is_taken_to_add_up_in_fp16_but_not_in_bf16():
 
 def test_a_long_product_adds_in_fp32_what_it_reads_in_fp16():
     source = parse("g (float[N,9000] x) => (float[N,8] y) { y = MatMul(x, w) }", 21)
-    model = converted(with_weights(source, w=(9000, 8)), probe=False).model
-    (product,) = nodes_of(model, "MatMul")
+    result = converted(with_weights(source, w=(9000, 8)), probe=False)
+    assert (result.report.low_share, result.report.warnings) == (1, [])
+    (product,) = nodes_of(result.model, "MatMul")
     for factor in product.inputs:
         assert factor.producer().op_type == "Cast"
         assert (factor.producer().inputs[0].dtype, factor.dtype) == (LOW_TYPES["float16"], FLOAT)
