@@ -170,7 +170,7 @@ def _expand_all(b: Builder, roots: list[ir.Value], sources: Sequence[ir.Value], 
                 infer_missing(b.model, node)
             try:
                 if node in needed and _is_active(node, active):
-                    replaced |= expand(b.model, node, warn)
+                    replaced |= expand(b.model, node, warn, active)
             except AmpcError as error:
                 raise NoGradient(node, str(error)) from None
         if not (replaced or has_new_ranks):

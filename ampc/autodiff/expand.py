@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import onnx
@@ -11,7 +11,7 @@ import onnx_ir as ir
 from ampc.autodiff.copying import copy_nodes
 from ampc.autodiff.table import EXPANSIONS, RULES
 from ampc.graph.builder import Tensor
-from ampc.graph.query import op_name, results
+from ampc.graph.query import op_name, operand, results
 from ampc.graph.schemas import onnx_schema
 from ampc.graph.shapes.inference import Inference, infer_model
 from ampc.rewrite.decompositions import quantized
@@ -21,10 +21,13 @@ from ampc.rewrite.pattern import ANYTHING
 from ampc.rewrite.rule import GRADIENT, rewrite
 
 
-def expand(model: ir.Model, node: ir.Node, warn: Callable[[str], None]) -> dict[ir.Value, ir.Value]:
+def expand(
+    model: ir.Model, node: ir.Node, warn: Callable[[str], None], active: Container[ir.Value] = ()
+) -> dict[ir.Value, ir.Value]:
     """Replace the node, if there is a need and a way. Returns what became of its results."""
     name = op_name(node)
-    if name in RULES and name not in EXPANSIONS:
+    is_covered = name in RULES and not any(operand(node, i) in active for i in RULES[name].fixed)
+    if is_covered and name not in EXPANSIONS:
         return {}
     m = Driver(model, [EXPANSIONS.get(name, function_body)], warn=warn).apply(node)
     return {} if m is None else m.replaced

@@ -80,6 +80,8 @@ class Forward:
 class Rule:
     body: Callable[..., Gradients]
     broadcasts: bool = False
+    fixed: tuple[int, ...] = ()
+    """Operands that it gives no gradient for. A node that needs one of those is written out."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from ampc.passes.foresight import spoken_for
 from ampc.passes.registry import register
 from ampc.precision.rules.added import kept_by_added_rules
 from ampc.rewrite.attention.rewrites import LOOSE
-from ampc.rewrite.fuse import beyond_the_standard, fuse, fuse_kernels
+from ampc.rewrite.fuse import beyond_the_standard, fuse, fuse_kernels, fuse_rotations
 from ampc.rewrite.journal import journal_of
 from ampc.rewrite.rule import FUSE, of_stage
 from ampc.rewrite.simplify.weights import share_weights
@@ -49,6 +49,10 @@ def run(context: Context, options: Fuse) -> bool:
                 "token ahead of a causal model's text, the fused op gives other finite numbers; "
                 f"--without-rewrite {LOOSE} keeps them, for a launch more in each layer"
             )
+    else:
+        count += fuse_rotations(
+            model, target, LOW_TYPES[context.settings.dtype], may_raise_opset, journal
+        )
     if opset_of(model) > before:
         context.note(f"raised the opset from {before} to {opset_of(model)}, for fused ops")
     return count > 0 or opset_of(model) > before

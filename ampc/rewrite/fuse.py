@@ -17,7 +17,7 @@ from ampc.rewrite.driver import Driver
 from ampc.rewrite.journal import Journal
 from ampc.rewrite.legalize import has_kernel, raise_for
 from ampc.rewrite.match import Match, Scope
-from ampc.rewrite.rule import ATTENTION, FOLD, FUSE, KERNELS, Rewrite, Stage, of_stage
+from ampc.rewrite.rule import ATTENTION, FOLD, FUSE, KERNELS, REWRITES, Rewrite, Stage, of_stage
 from ampc.rewrite.simplify import casts, views
 from ampc.targets import Target
 
@@ -81,6 +81,19 @@ def fuse_kernels(
         # A mask's sizes no longer broadcast into the shapes after it, which proves more equal.
         Inference(model.opset_imports).main_graph(model.graph)
     return count + fused + sweep(_CANCELLING, scope) + sweep(offered(KERNELS), scope)
+
+
+def fuse_rotations(
+    model: ir.Model, target: Target, dtype: ir.DataType, may_raise_opset: bool, journal: Journal
+) -> int:
+    """Of those, the one that a step takes too: a rotation's gradient is a rotation."""
+    rotary = REWRITES["rotary-embedding"]
+    if not has_kernel(target, "RotaryEmbedding", max(opset_of(model), rotary.opset), dtype):
+        return 0
+    count = _sweep([rotary], Scope(model, target=target, dtype=dtype), may_raise_opset, journal)
+    if count:
+        prune(model.graph)
+    return count
 
 
 def beyond_the_standard() -> set[str]:

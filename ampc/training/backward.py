@@ -13,6 +13,10 @@ from ampc.graph.builder import Builder
 from ampc.graph.edit import copy_model, hand_over_name, keep_outputs, prune
 from ampc.graph.query import name_of, values_by_name
 from ampc.graph.tensors import FLOAT
+from ampc.rewrite.driver import Driver
+from ampc.rewrite.journal import journal_of
+from ampc.rewrite.rule import of_stage
+from ampc.rewrite.simplify.heads import FORWARD
 from ampc.support.errors import AmpcError, listing
 from ampc.training.draft import Draft
 from ampc.training.scaled_backward import keep_sums_exact, protect_seed, scale_gradients
@@ -23,6 +27,7 @@ from ampc.training.stopping import stops_in
 def add_backward(model: ir.Model, draft: Draft, scaled: bool, warn: Callable[[str], None]) -> None:
     stops = stops_in(model.graph, draft)
     settle_sizes(model, draft.loss, list(draft.parameters))
+    Driver(model, of_stage(FORWARD), journal_of(model)).sweep()
     seed = _add_scale(model, draft) if scaled else None
     found = differentiate(model, draft.loss, list(draft.parameters), seed=seed, warn=warn)
     for node in stops:

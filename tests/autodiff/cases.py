@@ -281,6 +281,14 @@ NORMS = [
         s=(5, 2),
         p=A([[0, 1, 2], [4, 1, 1]]),
     ),
+    case(
+        "y = RotaryEmbedding<num_heads=2,interleaved=1,rotary_embedding_dim=2>(x, c, s)",
+        opset=23,
+        dynamic_axes=(0,),
+        x=(1, 2, 8),
+        c=[[[0.6], [1.0]]],
+        s=[[[0.8], [-0.3]]],
+    ),
 ]
 
 WINDOWS = [

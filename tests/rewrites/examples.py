@@ -115,6 +115,10 @@ def selecting(model):
     select_masks(model, LOW_TYPES["float16"])
 
 
+REPEATED = """at = Constant<value_ints=[%d]>() u = Unsqueeze(image, at)
+    times = Constant<value_ints=[%s, 1, 1]>() e = Expand(u, times)
+    to = Constant<value_ints=[2, 4, 4, 6]>() r = Reshape(e, to) %s
+    other = Neg(image) q = Concat<axis=1>(image, other) y = MatMul(q, h)"""
 BYTES = "q, step, at = DynamicQuantizeLinear(z) v, unit, shift = DynamicQuantizeLinear(w)"
 GROUPED = """h = Concat<axis=2>(z, z) q = Concat<axis=2>(h, h) n = Constant<value=int32 {5}>()
     ends = Constant<value=int32[3] {4, 4, 4}>() y, keys, values %s =
@@ -369,6 +373,13 @@ EXAMPLES = {
     "runtime-gelu": Example(
         ["y = com.microsoft.BiasGelu(x, g)", "y = com.microsoft.FastGelu(x)"], ["y = Gelu(x)"]),
     "quick-gelu": Example(["y = com.microsoft.QuickGelu<alpha=1.3>(x)"], ["y = Gelu(x)"]),
+    "shared-heads": Example(
+        [REPEATED % (2, "1, 1, 2", "t = Transpose<perm=[0,1,3,2]>(r) h = Mul(t, half)")],
+        [REPEATED % (1, "1, 2, 1", "h = Transpose<perm=[0,1,3,2]>(r)")]),
+    "swapped-product": Example(
+        ["a = Transpose<perm=[0,2,1]>(z) b = Exp(z) p = MatMul(a, b)"
+         " y = Transpose<perm=[0,2,1]>(p)"],
+        ["a = Transpose<perm=[0,2,1]>(z) p = MatMul(a, z) y = Transpose<perm=[1,0,2]>(p)"]),
     "packed-attention": Example(
         ["p = Concat<axis=1>(w, w, w) q = Concat<axis=0>(g, g, g)"
          " y = com.microsoft.Attention<num_heads=2, unidirectional=1>(z, p, q)"],

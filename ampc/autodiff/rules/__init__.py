@@ -16,5 +16,6 @@ from ampc.autodiff.rules import (  # noqa: F401
     recurrent,
     reductions,
     resizing,
+    rotary,
     sequences,
 )

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import math
 
+import numpy as np
+
 from ampc.autodiff.shapes import (
     assume_shape,
     channel_sum,
@@ -30,6 +32,7 @@ from ampc.graph.tensors import LOW_TYPES, largest
 from ampc.support.errors import AmpcError
 
 _STATISTICS = "computes a norm's statistics"
+_EXTRA_COLUMNS = 8  # which keeps rows aligned for vector loads
 _RUNTIME = "com.microsoft"
 
 
@@ -97,13 +100,37 @@ def group_norm(op: Forward) -> Gradients:
 def rms_norm(op: Forward, dy: Tensor) -> Gradients:
     x, scale = op.inputs
     axes = list(range(op.attribute("axis", -1) % x.rank, x.rank))
-    wide = op.in_fp32(_STATISTICS).b
-    mean_square = divide_by_count(wide.ReduceSumSquare(x, axes), count(x, axes))
-    root = wide.Sqrt(mean_square + op.attribute("epsilon", 1e-5))
-    normal, dy, factor = x / root, dy.cast(x.dtype), scale.cast(x.dtype)
+    epsilon, width = op.attribute("epsilon", 1e-5), x.shape[-1]
+    is_plain = op.node.op_type == "RMSNormalization" and len(axes) == 1 and epsilon > 1e-8
+    if is_plain and isinstance(width, int):
+        (normal, inverse), root = _normal_and_inverse(x, width, epsilon), None
+    else:
+        wide = op.in_fp32(_STATISTICS).b
+        root = wide.Sqrt(divide_by_count(wide.ReduceSumSquare(x, axes), count(x, axes)) + epsilon)
+        normal = x / root
+    dy, factor = dy.cast(x.dtype), scale.cast(x.dtype)
     terms = dy * normal
-    dx = (dy * factor - normal * _scaled_mean(terms, factor, axes[0])) / root
+    tangent = dy * factor - normal * _scaled_mean(terms, factor, axes[0])
+    dx = tangent * inverse if root is None else tangent / root
     return dx, unbroadcast(terms, scale).cast(scale.dtype)
+
+
+def _normal_and_inverse(x: Tensor, width: int, epsilon: float) -> tuple[Tensor, Tensor]:
+    """``x`` over its root mean square, and one over that, with no fp32 copy of ``x``.
+
+    The op keeps its statistic to itself, so it is given some more columns that hold a constant, and
+    divides those too. Their squares stand for a part of epsilon.
+    """
+    b, total = x.builder, width + _EXTRA_COLUMNS
+    constant = 2.0 ** math.floor(math.log2(width * epsilon / _EXTRA_COLUMNS) / 2)
+    rest = (width * epsilon - _EXTRA_COLUMNS * constant**2) / total
+    columns = b.Expand(b.constant(constant, x.dtype), b.vector(b.shape(x, 0, -1), _EXTRA_COLUMNS))
+    gains = np.array([1] * width + [1 / constant] * _EXTRA_COLUMNS) * math.sqrt(width / total)
+    both = b.RMSNormalization(
+        b.Concat(x, columns, axis=-1), b.constant(gains, x.dtype), epsilon=rest
+    )
+    normal, inverse, _ = b.multi("Split", 3, both, [width, 1, _EXTRA_COLUMNS - 1], axis=-1)
+    return assume_shape(normal, x.value), inverse
 
 
 @expansion("SkipLayerNormalization", domain=_RUNTIME)

@@ -17,7 +17,7 @@ from ampc.rewrite.match import Match
 from ampc.rewrite.pattern import ANYTHING, Ops, Pattern
 from ampc.rewrite.rule import SIMPLIFY, rewrite
 from ampc.rewrite.simplify.shapes import keeps_shape, like
-from ampc.rewrite.simplify.views import is_only_a_factor, order_of
+from ampc.rewrite.simplify.views import is_only_a_factor, order_of, swapping
 
 _ALPHAS = (2**-10, 2**10)  # a 16-bit kernel rounds its factor
 
@@ -34,6 +34,21 @@ def transposed_product(m: Match) -> Tensor | None:
     flips = {"transA": 1 - attribute(gemm, "transB", 0), "transB": 1 - attribute(gemm, "transA", 0)}
     m.b.notes[marks.ORIGINS] = marks.lineage(gemm)
     return m.b.Gemm(m.right, m.left, alpha=attribute(gemm, "alpha"), **flips)
+
+
+def _swapped_product(op: Ops, left: Pattern, right: Pattern) -> Pattern:
+    return op.Transpose(op.MatMul(op.Transpose(left).shared().named("flipped"), right))
+
+
+@rewrite("swapped-product", SIMPLIFY, _swapped_product)
+def swapped_product(m: Match) -> Tensor | None:
+    """The runtime folds a factor's transposition into a product, but not the result's."""
+    rank = len(dims_of(m["left"]) or ())
+    if rank < 3 or len(dims_of(m["right"]) or ()) != rank:
+        return None
+    if not order_of(m.root) == order_of(m.node("flipped")) == swapping(rank):
+        return None
+    return m.b.Transpose(m.right, perm=swapping(rank)) @ m.left
 
 
 def _product_of_a_transpose(op: Ops, x: Pattern) -> Pattern:

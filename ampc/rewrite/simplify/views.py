@@ -80,7 +80,7 @@ def scale_after_view(m: Match) -> Tensor | None:
 
 def is_only_a_factor(value: ir.Value) -> bool:
     """Whether only MatMuls read it, perhaps with its last axes swapped."""
-    readers, swap = value.consumers(), _swapping(len(dims_of(value) or ()))
+    readers, swap = value.consumers(), swapping(len(dims_of(value) or ()))
     return bool(readers) and all(
         order_of(node) == swap and is_only_a_factor(node.outputs[0])
         if op_name(node) == "Transpose"
@@ -97,7 +97,7 @@ def _swap_and_view(op: Ops, x: Pattern, shape: Pattern) -> Pattern:
 def swap_after_view(m: Match) -> Tensor | None:
     """Exporters swap the last axes of keys between two views, which hides it from its neighbour."""
     before, after = dims_of(m["swapped"]) or (), dims_of(m.outputs[0]) or ()
-    order, wanted = _swapping(len(before)), contents(m["shape"])
+    order, wanted = swapping(len(before)), contents(m["shape"])
     if len(after) < 2 or order_of(m.node("swapped")) != order or not same(before[-2:], after[-2:]):
         return None
     if not m.attribute("allowzero") and (not wanted or {0, None} & set(wanted)):
@@ -106,13 +106,13 @@ def swap_after_view(m: Match) -> Tensor | None:
     follows_one = view is not None and produced_by(view.inputs[0], "Transpose") is not None
     if not (follows_one or all(op_name(node) == "Transpose" for node in readers)):
         return None
-    order = _swapping(len(after))
+    order = swapping(len(after))
     viewed = m.b.Reshape(m.x, m.b.Gather(m.shape, order), **m.root.attributes)
     viewed.value.shape = ir.Shape([after[axis] for axis in order])
     return m.b.Transpose(viewed, perm=order)
 
 
-def _swapping(rank: int) -> list[int]:
+def swapping(rank: int) -> list[int]:
     return [*range(rank - 2), rank - 1, rank - 2]
 
 
