@@ -129,7 +129,15 @@ def _with_numbers_in_order(module: str) -> list[str]:
 
 def _show_parameters(step: Step) -> None:
     parameters, rows = step.manifest.parameters, []
+    adapters = step.manifest.lora.modules if step.manifest.lora else {}
+    shown = {name for adapter in adapters.values() for name in (adapter.down, adapter.up)}
+    for module, adapter in adapters.items():
+        pair = [parameters[name] for name in (adapter.up, adapter.down) if name in parameters]
+        shapes = ", ".join(" x ".join(map(str, parameter.shape)) for parameter in pair)
+        rows.append((f"{module} (LoRA)", shapes, sum(parameter.size for parameter in pair)))
     for module, names in _modules(step).items():
+        if shown.issuperset(names):
+            continue
         total = sum(parameters[name].size for name in names)
         if module:
             rows.append((module, "", total))
