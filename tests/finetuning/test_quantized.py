@@ -9,6 +9,7 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 import ampc
+from ampc.graph.query import constant_nodes
 from tests.autodiff.checking import run, with_gradients
 from tests.conversion.judging import run_fp32
 from tests.finetuning.bases import (
@@ -155,17 +156,38 @@ def test_lora_on_a_quantized_base_follows_the_float_one(quantize, error, tmp_pat
 
 
 def test_the_runtime_does_not_unpack_a_four_bit_weight_when_it_loads_the_step(tmp_path):
-    step = compiled(in_four_bits(with_two_layers(), tmp_path), "mse:y", lora=["first"])
+    step = compiled(in_four_bits(three_layers(), tmp_path), "mse:y", "O2", lora=["first*"])
+    _, unpacking = (n for n in step.model.graph if n.op_type == "GatherBlockQuantized")
+    assert unpacking not in constant_nodes(step.model.graph)
+    assert unpacking.outputs[0].dtype == onnx.TensorProto.FLOAT16
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "run.onnx"), 3
     onnxruntime.InferenceSession(step.to_proto().SerializeToString(), options)
     stored = weights_of(onnx.load(tmp_path / "run.onnx")).values()
-    assert [array.dtype for array in stored if array.size >= 64 * 32] == [np.uint8] * 2
+    assert [array.dtype for array in stored if array.size >= 64 * 32] == [np.uint8] * 3
 
 
-def with_two_layers():
+def three_layers():
     model = parse("""g (float[2, 64] x) => (float[2, 64] y) {
-        h = MatMul(x, "first.weight") y = MatMul(h, "second.weight") }""")
-    return with_arrays(
-        model, {"first.weight": normal(64, 64), "second.weight": normal(64, 64, seed=1)}
+        h = MatMul(x, first) k = MatMul(h, second) y = MatMul(k, third) }""")
+    names = ("first", "second", "third")
+    return with_arrays(model, {name: normal(64, 64, seed=i) / 8 for i, name in enumerate(names)})
+
+
+def test_module_paths_outlive_the_quantizer():
+    """PyTorch's default exporter leaves a weight's path only on what the quantizer replaces."""
+    model = parse("g (float[2, 64] x) => (float[2, 64] y) { y = MatMul(x, val_1) }")
+    path = "model.layers.0.q_proj.weight"
+    signature = f"p_weight: PARAMETER target='{path}'"
+    model.graph.metadata_props.add(
+        key="pkg.torch.export.ExportedProgram.graph_signature", value=signature
     )
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("val_1", 1, [64, 64]))
+    model.graph.value_info[0].metadata_props.add(
+        key="pkg.onnxscript.optimizer.folded_from", value=f"['{path}']"
+    )
+    step = compiled(
+        in_four_bits(with_arrays(model, {"val_1": normal(64, 64)}), None), "mse:y", lora=["q_proj"]
+    )
+    assert list(step.manifest.lora.modules) == ["model.layers.0.q_proj"]
+    assert not any("does not use" in note for note in step.report.notes)

@@ -6,11 +6,11 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from ampc.autodiff.shapes import reshape_like, sum_over, unsqueeze
+from ampc.autodiff.shapes import identity_matrix, positions, reshape_like, sum_over, unsqueeze
 from ampc.autodiff.table import Forward, Gradients, gradient_rule
 from ampc.graph.builder import Tensor
 from ampc.graph.quantization import quantizer_of
-from ampc.graph.tensors import FLOAT, INT64
+from ampc.graph.tensors import FLOAT
 from ampc.support.errors import AmpcError
 
 _RUNTIME = "com.microsoft"
@@ -81,23 +81,23 @@ def _can_unpack(op: Forward) -> bool:
     return is_plain and op.attribute("bits", 4) in (4, 8)
 
 
-def _counting_after(rows: Tensor, count: int) -> Tensor:
-    """0, 1, ... up to ``count``, joined to none of ``rows``.
+def _scales_after(op: Forward, rows: Tensor) -> Tensor:
+    """The scales as a vector, joined to none of ``rows``.
 
-    What is computed from this must wait for ``rows``. Otherwise the runtime would unpack every
-    weight when it loads the step, and hold them all in floats.
+    What is computed from them must wait for ``rows``. Otherwise the runtime could unpack every
+    weight when it loads the step, or before the backward pass, and hold them all in floats.
     """
-    b = rows.builder
-    nothing = b.Reshape(b.Slice(rows, [0], [0]), [0], allowzero=1).cast(INT64)
-    return b.Concat(b.constant(np.arange(count), INT64), nothing, axis=0)
+    b = op.b
+    nothing = b.Reshape(b.Slice(rows, [0], [0]), [0], allowzero=1)
+    return b.Concat(b.Reshape(op.inputs[2], [-1]), nothing, axis=0)
 
 
 def _by_unpacked(op: Forward, rows: Tensor) -> Tensor:
-    b, (_, packed, scales, *_), zero = op.b, op.inputs, op.optional(3)
+    b, packed, zero = op.b, op.inputs[1], op.optional(3)
     inner, outer, block = (op.attribute(name) for name in ("K", "N", "block_size"))
     blocks, bits = -(-inner // block), op.attribute("bits", 4)
-    scales = b.Reshape(scales, [outer, blocks, 1])
-    every_row, layout = _counting_after(rows, outer), {"bits": bits, "block_size": block}
+    scales = b.Reshape(_scales_after(op, rows), [outer, blocks, 1])
+    every_row, layout = positions(b, outer), {"bits": bits, "block_size": block}
     (weight,) = b.microsoft(
         "GatherBlockQuantized", 1, packed, every_row, scales, quantize_axis=2, **layout
     )
@@ -120,9 +120,9 @@ def _zero_points(zero: Tensor, scales: Tensor, bits: int) -> Tensor:
 
 def _by_identity(op: Forward, rows: Tensor) -> Tensor:
     """Any other packing: the op itself gives its weight, as the product with an identity matrix."""
-    b, inner = op.b, op.attribute("K")
-    steps = _counting_after(rows, inner)
-    identity = b.Equal(unsqueeze(steps, [1]), steps).cast(rows.dtype)
+    b, (_, packed, scales, *_) = op.b, op.inputs
+    identity = identity_matrix(b, op.attribute("K"), rows.dtype)
+    packing = (packed, reshape_like(_scales_after(op, rows), scales), *op.node.inputs[3:5])
     attributes = {key: item for key, item in op.node.attributes.items() if key != "accuracy_level"}
-    (weight,) = b.microsoft("MatMulNBits", 1, identity, *op.node.inputs[1:5], **attributes)
+    (weight,) = b.microsoft("MatMulNBits", 1, identity, *packing, **attributes)
     return b.Gemm(rows, weight, transB=1)

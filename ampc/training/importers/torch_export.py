@@ -19,6 +19,7 @@ from ampc.graph import ops
 from ampc.graph.edit import fresh_name, set_inputs
 from ampc.graph.query import attribute, name_of, nodes, op_name, values
 from ampc.graph.shapes.dims import static_dims
+from ampc.graph.tensors import FLOAT
 from ampc.support.errors import listing
 from ampc.training.importers import fx_record
 from ampc.training.importers.fx_record import Call, op_of
@@ -399,11 +400,14 @@ def _report_losses(recovery: Recovery, record: _Record) -> None:
     missing = [p for p in absent if p in record.read or module_of(p) in ran or p.startswith(twins)]
     if any(op_name(node) == "Constant" for node in record.calls):
         missing = []  # the optimizer leaves none of those, so it did not run, and dropped nothing
+    packed = (v for v in recovery.model.graph.initializers.values() if v.dtype != FLOAT)
+    quantized = {path for value in packed for path in fx_record.replaced_by(recovery.model, value)}
+    missing = [path for path in missing if path not in quantized]
     if missing:
         recovery.warnings.append(
             f"the export lists the parameters {listing(missing, 3)}, but does not hold them; "
             f"if the model uses them, {_ADVICE}"
         )
-    if unused := [path for path in absent if path not in missing]:
+    if unused := [path for path in absent if path not in (*missing, *quantized)]:
         recovery.notes.append(f"the export lists {listing(unused, 3)}, but does not use them")
     recovery.absent = absent
