@@ -27,7 +27,7 @@ from ampc.graph.query import (
     values_by_name,
 )
 from ampc.graph.shapes.dims import static_dims
-from ampc.graph.tensors import FLOAT
+from ampc.graph.tensors import FLOAT, scalar_constant
 from ampc.rewrite.legalize import write_out_unsupported
 from ampc.rewrite.pieces import limit_pieces
 from ampc.runtime.devices import Device
@@ -103,8 +103,12 @@ def _ungated(model: ir.Model, manifest: Manifest) -> ir.Model:
             condition, new, _ = operands(gate)
             shape = static_dims(new)
             if condition is finite and shape is not None and shape == static_dims(gate.outputs[0]):
+                readers = gate.outputs[0].consumers()
                 replace_value(model, gate.outputs[0], new)
                 remove_node(gate)
+                for product in readers if scalar_constant(new) == 1 else ():
+                    if op_name(product) == "Mul" and product.inputs[1] is new:
+                        replace_value(model, product.outputs[0], operands(product)[0])
     prune(graph)
     return model
 
