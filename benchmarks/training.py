@@ -142,11 +142,11 @@ def measure_cpu(bench: Bench) -> Result:
     comparison_table(result, runs)
     times = {name: ours.figure("ms") / theirs.figure("ms") for name, (ours, theirs) in runs.items()}
     times.pop("distilgpt2", None)
-    result.at_most("Time of an O0 step / PyTorch's: mlp, cnn, minilm", 1.25, times, ".2f")
+    result.at_most("Time of an O0 step / PyTorch's: mlp, cnn, minilm", 1, times, ".2f")
     if "distilgpt2" in runs:
         ours, theirs = runs["distilgpt2"]
         ratio = ours.peak_mb / theirs.peak_mb
-        result.at_most("Peak memory of distilgpt2's step / PyTorch's", 2, ratio, ".2f")
+        result.at_most("Peak memory of distilgpt2's step / PyTorch's", 1.2, ratio, ".2f")
     return result
 
 
