@@ -13,6 +13,7 @@ import onnxruntime as ort
 from ampc.graph.tensors import FLOAT, LOW, Array, convert_array
 from ampc.runtime import providers
 from ampc.runtime.devices import Device
+from ampc.runtime.pool import open_pool
 from ampc.runtime.session import runtime_errors
 
 _ALIGNMENT = 64  # as ONNX Runtime aligns its own tensors
@@ -29,6 +30,8 @@ class Buffer:
             self.value = wrapped(self._host)
         else:
             with runtime_errors("allocating on the device"):
+                if device.is_pooled:
+                    open_pool(device.name, device.index)
                 allocate = (
                     providers.webgpu_anchor().create_ortvalue_from_shape_and_type
                     if device.name == "webgpu"

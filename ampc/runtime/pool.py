@@ -17,9 +17,7 @@ _ARENA_NAMES = {"cpu": "Cpu", "cuda": "Cuda"}
 
 
 def join_pool(options: ort.SessionOptions, device: str, index: int) -> None:
-    """WebGPU needs none: its sessions share one context, which keeps the freed buffers."""
-    if device in _ARENA_NAMES:
-        _register(device, index)
+    if open_pool(device, index):
         options.add_session_config_entry("session.use_env_allocators", "1")
 
 
@@ -39,7 +37,10 @@ def trim_pool(device: str, index: int) -> None:
 
 
 @functools.cache
-def _register(device: str, index: int) -> None:
+def open_pool(device: str, index: int) -> bool:
+    """From now on CUDA's buffers come from it too. False for a device that has no arenas."""
+    if device not in _ARENA_NAMES:
+        return False
     kind = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
     place = ort.OrtMemoryInfo(_ARENA_NAMES[device], kind, index, ort.OrtMemType.DEFAULT)
     try:
@@ -49,3 +50,4 @@ def _register(device: str, index: int) -> None:
     except Exception as error:  # the program may have registered one itself, which serves as well
         if "already" not in str(error):
             raise
+    return True

@@ -30,7 +30,8 @@ def expected_peak(
     needed = (dim.symbols() for dim in dims if type(dim) is Size and follows_from_inputs(dim))
     if any(name not in symbols for names in needed for name in names):
         return None
-    named, sizes = values_by_name(graph), Sizes(symbols)
+    named = values_by_name(graph)
+    sizes = Sizes(symbols, stand_in=1)  # for one that depends on values, and may well be 0
     exchange = {named[name] for name in manifest.exchange.tensors}
     held = {*graph.inputs, *graph.initializers.values(), *exchange}
     placed = exchange | {named[name] for name in manifest.state.values()}

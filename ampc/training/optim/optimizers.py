@@ -225,6 +225,7 @@ class Adam(Optimizer):
         correction1, correction2 = split(b, 1.0 - b.Pow(betas, steps), [1, 1])
         root = b.Sqrt(correction2)
         step_size, epsilon = rate * root / correction1, float(self.epsilon) * root
+        kept = self._kept(rate)
 
         @functools.cache
         def shares(factor: Tensor) -> tuple[Tensor, Tensor]:
@@ -232,14 +233,19 @@ class Adam(Optimizer):
             return factor * float(1 - betas[0]), factor * math.sqrt(1 - betas[1])
 
         def update(parameter: Tensor, grad: Tensor, factor: Tensor, slots: Sequence[Tensor]) -> Any:
+            """In this order, two temporaries at a time are enough."""
             share1, root_of_share2 = shares(factor)
             moment1 = beta1 * slots[0] + grad * share1
             weighted = grad * root_of_share2
-            moment2 = beta2 * slots[1] + weighted * weighted
+            moment2 = weighted * weighted + beta2 * slots[1]
             change = step_size * (moment1 / (b.Sqrt(moment2) + epsilon))
-            return parameter - change, [moment1, moment2]
+            return parameter * kept - change, [moment1, moment2]
 
         return update
+
+    def _kept(self, rate: Tensor) -> Factor:
+        """The share of a weight that decoupled decay leaves."""
+        return 1.0
 
 
 @dataclass(frozen=True)
@@ -263,9 +269,5 @@ class AdamW(Adam):
     def gradient_decay(self) -> float:
         return 0.0
 
-    def rule(self, b: Builder, rate: Tensor, steps: Tensor, applies: Tensor) -> Rule:
-        adam = super().rule(b, rate, steps, applies)
-        if not self.weight_decay:
-            return adam
-        kept = 1.0 - rate * float(self.weight_decay)
-        return lambda parameter, grad, factor, slots: adam(kept * parameter, grad, factor, slots)
+    def _kept(self, rate: Tensor) -> Factor:
+        return 1.0 - rate * float(self.weight_decay) if self.weight_decay else 1.0
