@@ -82,12 +82,28 @@ class InPlace:
     def second_part(self, step: Step) -> ir.Model:
         outputs = [step.manifest.state[name] for name in self.applied]
         update = dataclasses.replace(step, model=step_graphs.update_half(step))
-        return update.cut(outputs, self.scalars)
+        model = update.cut(outputs, self.scalars)
+        _compute_when_needed(model.graph)
+        return model
 
     def _early(self, step: Step) -> list[str]:
         manifest = step.manifest
         rest = [then for name, then in manifest.state.items() if name not in self.applied]
         return [*filter(None, (manifest.found_inf, manifest.grad_norm)), *rest, *self.scalars]
+
+
+def _compute_when_needed(graph: ir.Graph) -> None:
+    """Reorder the nodes depth first, so that few temporaries of a bucket's size are held."""
+    position = {node: index for index, node in enumerate(graph)}
+    pending = [node for node in reversed(graph) if any(v.is_graph_output() for v in node.outputs)]
+    placed: dict[ir.Node, None] = {}
+    while pending:
+        sources = (value.producer() for value in reads(pending[-1]))
+        if missing := [node for node in sources if node is not None and node not in placed]:
+            pending += sorted(missing, key=position.__getitem__)
+        else:
+            placed[pending.pop()] = None
+    graph.extend(placed)
 
 
 def _may_write_over(

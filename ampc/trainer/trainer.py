@@ -102,6 +102,8 @@ class Trainer:
     replays it with one launch.
     """
 
+    _now: _Snapshot
+
     def __init__(
         self,
         step: Step | PathLike,

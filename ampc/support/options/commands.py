@@ -25,8 +25,9 @@ DECORATE = leaving_out(
     options_of(precision.Place, training.ScaleLoss, training.Update), "optimizer"
 )
 MINIMIZE = leaving_out(
-    options_of(*_LOSS, *_REWRITING, rewriting.Simplify, training.Backward, *_MEASURING)
-    | options_of(training.Recompute),
+    options_of(
+        *_LOSS, *_REWRITING, rewriting.Simplify, training.Backward, *_MEASURING, training.Recompute
+    ),
     "keep_opset",  # a step is built at one opset
     "standard_ops",  # and has no others
     "scaled",  # follows from the loss scale

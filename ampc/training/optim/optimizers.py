@@ -233,13 +233,14 @@ class Adam(Optimizer):
             return factor * float(1 - betas[0]), factor * math.sqrt(1 - betas[1])
 
         def update(parameter: Tensor, grad: Tensor, factor: Tensor, slots: Sequence[Tensor]) -> Any:
-            """In this order, two temporaries at a time are enough."""
+            """ONNX Runtime computes the later operand first, so the longer chain goes there."""
+            decayed = parameter * kept
             share1, root_of_share2 = shares(factor)
             moment1 = beta1 * slots[0] + grad * share1
             weighted = grad * root_of_share2
-            moment2 = weighted * weighted + beta2 * slots[1]
+            moment2 = beta2 * slots[1] + weighted * weighted
             change = step_size * (moment1 / (b.Sqrt(moment2) + epsilon))
-            return parameter * kept - change, [moment1, moment2]
+            return decayed - change, [moment1, moment2]
 
         return update
 

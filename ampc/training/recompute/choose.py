@@ -147,7 +147,7 @@ class _Chooser:
     def _stored(self, value: ir.Value) -> ir.Value:
         """The activation whose memory ``value`` is a view of."""
         while (node := value.producer()) and _is_view(node) and node.inputs[0] in self.bytes:
-            value = node.inputs[0]  # type: ignore[assignment]
+            value = node.inputs[0]
         return value
 
 
