@@ -100,7 +100,9 @@ class Update:
         # A skip needs a gradient of -0.0. A Where on the CPU cannot give that, but a product can.
         safe_factor = functools.cache(lambda factor: b.Where(finite, factor, -1.0))
         parameters: dict[str, Parameter] = {}
-        for bucket, (grad, factor) in zip(buckets, clipped, strict=True):
+        # ONNX Runtime starts from the last, and so frees the other gradients before the largest.
+        pairs = sorted(zip(buckets, clipped, strict=True), key=lambda pair: -sum(pair[0].sizes))
+        for bucket, (grad, factor) in pairs:
             group, stored = bucket.settings, bucket.master or bucket.low
             assert stored is not None
             start = zeros(sum(bucket.sizes))
