@@ -120,7 +120,7 @@ def _model_batch(model: ir.Model, data: Any, notes: list[str]) -> Feeds:
     except CannotRun as error:
         raise AmpcError(f"give the inputs with --data, since {error}") from error
     notes.append("the inputs are synthetic and small; --data times the sizes that you will use")
-    return baseline.batch(0)[0]
+    return dict(baseline.batch(0)[0])
 
 
 def _step_batch(step: Step, data: Any) -> Feeds:

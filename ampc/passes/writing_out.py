@@ -12,6 +12,7 @@ from ampc.graph.edit import prune
 from ampc.graph.older_opsets import bound_ir_version, drop_unused_domains, lacks_op, lower_opset
 from ampc.graph.opset import opset_of
 from ampc.graph.query import nodes
+from ampc.rewrite.decompositions.norms import layer_norm_in_parts
 from ampc.rewrite.driver import Driver
 from ampc.rewrite.journal import Journal
 from ampc.rewrite.legalize import why_refused
@@ -30,7 +31,8 @@ def bound_opset(model: ir.Model, version: int) -> bool:
     """Bring the opset and the IR version down to a bound. Whether the opset had to change."""
     current = opset_of(model)
     if current > version:
-        _sweep(model, [function_body], lambda node: lacks_op(node, current, version))
+        rewrites = [layer_norm_in_parts, function_body]
+        _sweep(model, rewrites, lambda node: lacks_op(node, current, version))
         lower_opset(model, version)
     bound_ir_version(model, version)
     drop_unused_domains(model)

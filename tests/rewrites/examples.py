@@ -439,6 +439,9 @@ EXAMPLES = {
         ["n, m, s = LayerNormalization(z, g, g) y = Sum(n, m, s)",
          'n, "", s = LayerNormalization<axis=1, epsilon=0.1>(z, g) y = Mul(n, s)'],
         ["y = LayerNormalization(z, g)"]),
+    "layer-norm-in-parts": Example(
+        ["y = LayerNormalization(z, g, g)", "y = LayerNormalization<axis=1, epsilon=0.1>(z, g)"],
+        ["n, m = LayerNormalization(z, g) y = Add(n, m)"]),
     "scatter-add": Example(
         ['i = Expand(rows, fours) y = ScatterElements<reduction="add">(w, i, w)',
          'i = Expand(places, fours) y = ScatterElements<axis=-1, reduction="add">(w, i, w)',

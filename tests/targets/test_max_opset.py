@@ -93,12 +93,8 @@ def test_fusion_does_its_best_within_the_bound(tmp_path):
     result.save_plan(tmp_path / "plan.json")
     assert convert(source, plan=tmp_path / "plan.json").model.graph == result.model.graph
 
-    old = parse(
-        """g (float[N,8] x, float[8,8] w) => (float[N,8] y) <float eps = {1e-5}> {
-            p = MatMul(x, w) m = ReduceMean<axes=[-1]>(p) d = Sub(p, m) q = Mul(d, d)
-            v = ReduceMean<axes=[-1]>(q) e = Add(v, eps) r = Sqrt(e) y = Div(d, r) }""",
-        14,
-    )
+    old = ampc.run_passes(TRANSFORMER, [{"name": "normalize", "max_opset": 14}]).model
+    assert "LayerNormalization" not in op_types(old)
     old.ir_version = 10
     assert opset_of(convert(old, max_opset=16, probe=False).model) == 14
     model = convert(old, max_opset=17, probe=False).model

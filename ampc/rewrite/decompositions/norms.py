@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ampc.graph import marks
 from ampc.graph.builder import Tensor
+from ampc.graph.opset import opset_of
 from ampc.graph.query import results
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.tensors import FLOAT
@@ -37,6 +38,25 @@ def norm_statistics(m: Match) -> list[Tensor]:
     variance = exact.ReduceMean(centered * centered, axes)
     inverse = exact.Reciprocal(exact.Sqrt(variance + m.attribute("epsilon", 1e-5)))
     return [m.b.LayerNormalization(*m.operands, **m.root.attributes), mean, inverse]
+
+
+def _check_plain(m: Match) -> str | None:
+    return is_ranked_fp32(m) if len(results(m.root)) == 1 else "it gives its statistics"
+
+
+@decomposition("layer-norm-in-parts", "LayerNormalization", check=_check_plain, opset=17)
+def layer_norm_in_parts(m: Match) -> Tensor:
+    """As exporters spell it, which runtimes fuse. The standard's own variance can cancel."""
+    b, (x, scale, *bias) = m.b, m.operands
+    axes = list(range(m.attribute("axis", -1) % x.rank - x.rank, 0))
+
+    def mean(terms: Tensor) -> Tensor:
+        is_operand = opset_of(b.model) >= 18
+        return b.ReduceMean(terms, axes) if is_operand else b.ReduceMean(terms, axes=axes)
+
+    centered = x - mean(x)
+    y = centered / b.Sqrt(mean(b.Pow(centered, 2.0)) + m.attribute("epsilon", 1e-5)) * scale
+    return y + bias[0] if bias else y
 
 
 def _check_training(m: Match) -> str | None:
