@@ -44,7 +44,7 @@ FITS_16_BITS = "ampc.fits_16_bits"
 lowered to bf16, the cast pass deepens its ``MASK_FLOOR``."""
 
 FUSES_ATTENTION = "ampc.fuses_attention"
-"""True on an attention op that a rewrite built. Each of its rows of weights adds up to 1."""
+"""True on the node that gives the result of an attention that a rewrite fused."""
 
 MASK_FLOOR = -(2.0**15)
 """A hidden key's bias: far below any fp16 score, yet a score can be added to it in fp16."""

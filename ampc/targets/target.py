@@ -74,6 +74,10 @@ class AttentionPolicy:
     largest_head: int = 1024
     is_by_head: bool = False
     """Whether the standard op takes only operands with an axis for the heads, and no cache."""
+    misaligns_masks: bool = False
+    """Whether MultiHeadAttention fails on a mask whose queries are aligned and keys are not."""
+    value_padding: int = 0
+    """Zeros for each head of the values, to keep MultiHeadAttention off a kernel that is wrong."""
 
     def ops_for(self, dtype: ir.DataType) -> tuple[str, ...]:
         return (self.bfloat16_ops if dtype == ir.DataType.BFLOAT16 else None) or self.ops

@@ -129,11 +129,11 @@ def feeds_for(model, padding="right", batch=3, length=5, past=3):
     return {value.name: made[value.name] for value in model.graph.input}
 
 
-def fused(source, target="cuda", dtype="float16", without=(), standard_ops=False):
+def fused(source, target="cuda", without=(), standard_ops=False, may_raise_opset=True):
     """The fp32 model after the fusions, and their journal."""
     model, journal = load_normalized(source), Journal(set(without))
     journal.without.update(beyond_the_standard() if standard_ops else ())
-    fuse_kernels(model, find_target(target), LOW_TYPES[dtype], True, journal)
+    fuse_kernels(model, find_target(target), LOW_TYPES["float16"], may_raise_opset, journal)
     verify(model)
     return to_proto(model), journal
 

@@ -87,12 +87,13 @@ def test_it_is_lowered_and_right_at_other_lengths(name, dtype, op):
 
 @pytest.mark.webgpu
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["causal", "position bias", "decoder"])
+@pytest.mark.parametrize("name", ["causal", "cross", "grouped", "decoder"])
 def test_it_is_right_on_webgpu(name):
-    source = model_of(**FORMS[name])
+    source = model_of(**FORMS.get(name) or SPELLINGS[name][0])
     result = convert(source, target="webgpu", device="cpu", probe=False)
-    assert fused_ops(result) == {MULTI_HEAD: {"float16": 1}}
-    for feeds in (feeds_for(source, length=9), feeds_for(source, "holes", batch=1, length=1)):
+    fused = "com.microsoft.RotaryEmbedding" if name == "decoder" else MULTI_HEAD
+    assert set(result.report.ops[fused]) == {"float16"}
+    for feeds in (feeds_for(source, length=37), feeds_for(source, "holes", batch=1, length=1)):
         expected = run_fp32(source, feeds)
         error = worst_error(run_on_webgpu(result.model, feeds), expected)
         assert error < min(5e-3, 3 * worst_error(run_rounded(result.model, feeds), expected))
@@ -115,6 +116,12 @@ def test_empty_rows_may_change_unless_the_check_sees_them():
     assert fused_ops(exact) == {MULTI_HEAD: {"float16": 1}}
     assert judged_error(exact.model, left, expected) < 3e-3
     assert "nothing to attend to" not in str(convert(model_of(**FORMS["causal"])).report)
+
+
+def test_two_masks_keep_their_rows_unasked():
+    source = spelled("two masks")
+    result, left = convert(source, probe=False), feeds_for(source, "left")
+    assert fused_ops(result) and judged_error(result.model, left, run_fp32(source, left)) < 3e-3
 
 
 def test_layers_share_one_mask_and_one_pair_of_tables():

@@ -20,10 +20,11 @@ Levels = frozenset[tuple[float, float]]
 MODERATE = 2.0**12
 """Scores and biases stay within this, and what hides a key is far beyond it."""
 HIDING = -9000.0
+LARGEST_INTEGER = 2.0**64
 
 _LONGEST_CHAIN, _MOST_LEVELS = 16, 16
 _ANY: Levels = frozenset({(-math.inf, math.inf)})
-_ANY_INTEGER: Levels = frozenset({(-(2.0**64), 2.0**64)})
+_ANY_INTEGER: Levels = frozenset({(-LARGEST_INTEGER, LARGEST_INTEGER)})
 _LIKE_SCORES: Levels = frozenset({(-1.0, 1.0)})
 _FUNCTIONS: dict[str, Callable[[float, float], float]] = {
     "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Min": min, "Max": max,

@@ -9,7 +9,7 @@ from typing import Any
 from ampc.graph.builder import Tensor
 from ampc.graph.edit import take_over
 from ampc.rewrite.attention.facts import Facts
-from ampc.rewrite.attention.find import ROWS, Operand
+from ampc.rewrite.attention.find import ROWS, Attention, Operand
 from ampc.rewrite.attention.projections import (
     joined_bias,
     joined_weight,
@@ -66,17 +66,37 @@ def _standard(site: Site) -> Tensor:
 def _multi_head(site: Site) -> Tensor:
     facts, attention = site.facts, site.attention
     query = site.rows(0)
-    if facts.has_rows and attention.group == 1:
-        key, value = site.rows(1), site.rows(2)
+    if facts.has_rows:
+        key, value = (_repeated_rows(site.rows(index), attention) for index in (1, 2))
     else:
         key, value = (_repeated(site, part) for part in facts.parts[1:])
     mask = site.mask(query, key)
     query = site.silenced(query)
+    target, depth = site.m.scope.target, attention.value.depth
+    padding = target.attention.value_padding if target and depth == attention.key.depth else 0
+    if padding:
+        pads = [0] * 7 + [padding]
+        value = _by_head(value, attention.heads, lambda x: site.b.Pad(x, pads))
     (y,) = site.b.microsoft(
         "MultiHeadAttention", 1, query, key, value, None, None, mask,
         num_heads=attention.heads, scale=site.scale, unidirectional=int(facts.is_causal()) or None,
     )  # fmt: skip
+    if padding:
+        y = _by_head(y, attention.heads, lambda x: site.b.Slice(x, [0], [depth], [3]))
     return site.finished(y)
+
+
+def _by_head(x: Tensor, heads: int, change: Callable[[Tensor], Tensor]) -> Tensor:
+    b = x.builder
+    return b.Reshape(change(b.Reshape(x, [0, 0, heads, -1])), [0, 0, -1])
+
+
+def _repeated_rows(x: Tensor, attention: Attention) -> Tensor:
+    b, group = x.builder, attention.group
+    if group == 1:
+        return x
+    shared = b.Reshape(x, [0, 0, attention.heads // group, 1, -1])
+    return b.Reshape(b.Expand(shared, [group, 1]), [0, 0, -1])
 
 
 def _repeated(site: Site, part: Operand) -> Tensor:
@@ -103,10 +123,12 @@ def _packed(site: Site) -> Tensor:
 def _multi_head_objection(facts: Facts, policy: AttentionPolicy) -> str | None:
     if facts.attention.scores.cap:
         return "its scores are capped, which only the standard's Attention of opset 23 does"
+    is_uneven = policy.value_padding or facts.attention.key.depth != facts.attention.value.depth
+    if is_uneven and not facts.has_rows:
+        return "its keys come head by head, as from a cache, and the op would copy them twice more"
     queries, keys = (part.layout.axes["s"] for part in facts.parts[:2])
     is_aligned = isinstance(keys, int) and keys % 8 == 0
-    # CUDA's kernel judges a mask's alignment by the queries, and then fails on the keys.
-    if "Attention" in policy.ops and facts.needs_bias() and queries != keys and not is_aligned:
+    if policy.misaligns_masks and facts.needs_bias() and queries != keys and not is_aligned:
         return "its mask is not square, which only the standard's Attention of opset 23 takes"
     return None
 

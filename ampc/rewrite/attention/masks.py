@@ -16,7 +16,15 @@ from ampc.graph.shapes.symbolic import flat_contents
 from ampc.graph.tensors import FLOAT, largest, small_constant
 from ampc.rewrite.attention.bands import Band, band_of
 from ampc.rewrite.attention.find import Attention
-from ampc.rewrite.attention.levels import HIDING, MODERATE, Levels, combined, exactly, levels_of
+from ampc.rewrite.attention.levels import (
+    HIDING,
+    LARGEST_INTEGER,
+    MODERATE,
+    Levels,
+    combined,
+    exactly,
+    levels_of,
+)
 from ampc.rewrite.attention.scores import Masking
 
 SWALLOWING = -0.99e9  # from here on fp32 keeps no trace of a small score that is added
@@ -35,6 +43,8 @@ class Mask(NamedTuple):
     """If the steps only hide the keys beyond ``row + shift``."""
     may_swallow_rows: bool
     """Whether a row can be hidden whole, by numbers that leave nothing of its scores."""
+    deep_masks: int
+    """How many of the steps hold such numbers."""
 
     @property
     def is_tame(self) -> bool:
@@ -65,7 +75,14 @@ def analyze(attention: Attention) -> Mask:
         if shift is None:
             first_key = _first_key(attention, step, first_key)
     may_swallow = any(low <= SWALLOWING for low, _ in first_key)
-    return Mask(steps, levels, shifts.pop() if len(shifts) == 1 else None, may_swallow)
+    deep = sum(map(_is_deep, steps))
+    return Mask(steps, levels, shifts.pop() if len(shifts) == 1 else None, may_swallow, deep)
+
+
+def _is_deep(step: Masking) -> bool:
+    """A modest multiple of the position has no bound either, but is no mask."""
+    levels = _after(exactly(0), step)
+    return any(high <= SWALLOWING or low < HIDING * LARGEST_INTEGER for low, high in levels)
 
 
 def _as_term(step: Masking) -> Band | None:

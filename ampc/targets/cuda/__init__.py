@@ -26,6 +26,7 @@ TARGET = Target(
         ("com.microsoft.Attention", "com.microsoft.MultiHeadAttention", "Attention"),
         # On an sm80 the runtime's own ops fuse nothing in bf16.
         bfloat16_ops=("Attention", "com.microsoft.MultiHeadAttention"),
+        misaligns_masks=True,
     ),
     opsets=OpsetPolicy(_KERNELS.newest_opset, raises_to_fuse=True),
     limits=Limits(

@@ -23,7 +23,9 @@ TARGET = Target(
         fusions.SKIP_AND_NORM,
         *fusions.QUICK_GELU,
     ),
-    attention=AttentionPolicy(("com.microsoft.MultiHeadAttention",)),
+    # With keys and values of one size it takes a flash shader, which is wrong from 32 queries on
+    # an adapter whose subgroups have 8 lanes.
+    attention=AttentionPolicy(("com.microsoft.MultiHeadAttention",), value_padding=4),
     opsets=OpsetPolicy(_KERNELS.newest_opset, raises_to_fuse=True),
     # A shader is sure of eight storage buffers, and one of them holds the input.
     limits=Limits(split_pieces=7),
