@@ -9,6 +9,7 @@ import pytest
 import ampc
 from tests.attention.spellings import (
     DECODER,
+    GUARDED,
     MULTI_HEAD,
     PACKED,
     STANDARD,
@@ -118,9 +119,13 @@ def test_empty_rows_may_change_unless_the_check_sees_them():
     assert "nothing to attend to" not in str(convert(model_of(**FORMS["causal"])).report)
 
 
-def test_two_masks_keep_their_rows_unasked():
-    source = spelled("two masks")
-    result, left = convert(source, probe=False), feeds_for(source, "left")
+GUARDED_DECODER = {"masking": DECODER["masking"].replace("least", "inf"), "softmax": GUARDED}
+
+
+@pytest.mark.parametrize("parts", [SPELLINGS["two masks"][0], DECODER, DECODER | GUARDED_DECODER])
+def test_two_masks_and_a_cache_keep_their_empty_rows_unasked(parts):
+    source = model_of(**parts)
+    result, left = convert(source, probe=False), feeds_for(source, "left", past=0)
     assert fused_ops(result) and judged_error(result.model, left, run_fp32(source, left)) < 3e-3
 
 

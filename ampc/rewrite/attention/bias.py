@@ -35,8 +35,13 @@ class Bias(NamedTuple):
     """For each row, 0 if it is all minus infinity, and else 1."""
 
 
-def build_bias(b: Builder, attention: Attention, mask: Mask, plane: Tensor, is_exact: bool) -> Bias:
-    """``plane`` holds the numbers of queries and keys. ``is_exact`` asks for the rows' flags."""
+def build_bias(
+    b: Builder, attention: Attention, mask: Mask, plane: Tensor, is_exact: bool, op_zeroes: bool
+) -> Bias:
+    """``plane`` holds the numbers of queries and keys. ``is_exact`` asks for the rows' flags.
+
+    ``op_zeroes`` says that the op gives zeros by itself for a row that is all minus infinity.
+    """
     shortcut = _selected if mask.is_tame else _by_integers
     shows_scores = has_keys = None
     if is_exact or (term := shortcut(b, attention, mask)) is None:
@@ -45,16 +50,19 @@ def build_bias(b: Builder, attention: Attention, mask: Mask, plane: Tensor, is_e
             term = b.Max(term, attention.scores.floor)
         if is_exact or not mask.is_tame:
             peak = _row_maximum(term)
-            if is_exact:
+            is_finite = any(low <= SWALLOWING and high > -math.inf for low, high in mask.levels)
+            if is_exact and (is_finite or attention.scores.floor is not None):
                 shows_scores = (peak > SWALLOWING).cast(FLOAT).value
             if is_exact and mask.may_be_infinite and attention.zeroes_empty_rows:
-                has_keys = (peak > -math.inf).cast(FLOAT).value
+                has_keys = peak > -math.inf
             term -= b.Max(peak, -largest(FLOAT)) if mask.may_be_infinite else peak
         if mask.may_hide:
             term = _bounded(b).Max(term, marks.MASK_FLOOR)
+        if has_keys is not None and op_zeroes:
+            term, has_keys = _bounded(b).Where(has_keys, term, -math.inf), None
     if attention.layout.sizes.of(term.value)[2:] != (attention.query.length, attention.key.length):
         term = b.Expand(term, plane)
-    return Bias(term.value, shows_scores, has_keys)
+    return Bias(term.value, shows_scores, None if has_keys is None else has_keys.cast(FLOAT).value)
 
 
 def _bounded(b: Builder) -> Builder:

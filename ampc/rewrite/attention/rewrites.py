@@ -122,6 +122,8 @@ def _check(m: Match) -> str | None:
     is_loose = m.rewrite.name == LOOSE
     if is_loose and not facts.mask.may_swallow_rows:
         return "its mask leaves no row with nothing to attend to"
+    if is_loose and facts.caches:
+        return "a decoder's batches are padded on the left, so it will have such rows"
     if is_loose and facts.mask.deep_masks > 1:
         return "a row that all its masks hide still attends to the keys that only one hides"
     facts.is_exact = facts.mask.may_swallow_rows and not is_loose

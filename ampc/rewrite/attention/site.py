@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
 from ampc.graph import marks
 from ampc.graph.builder import Builder, Tensor
+from ampc.graph.query import attribute, operands, produced_by
 from ampc.graph.shapes.dims import dims_of
 from ampc.graph.shapes.size import quotient
 from ampc.rewrite.attention.bias import Bias, build_bias
@@ -96,20 +98,32 @@ class Site:
             return None
         facts, memo = self.facts, self.m.scope.memo
         rows = facts.is_exact, facts.is_exact and self.attention.zeroes_empty_rows
-        name = (self.m.root.graph, rows, key_of(self.attention, facts.mask))
+        op_zeroes = past is not None  # only the standard op is given one
+        name = (self.m.root.graph, rows, op_zeroes, key_of(self.attention, facts.mask))
         if name not in memo:
             b = self.m.b
             queries, keys = (b.size(x, -2) for x in (query, key))
             keys = keys if past is None else b.wrap(keys) + b.size(b.wrap(past), 2)
             plane = b.vector(queries, keys)
-            memo[name] = build_bias(b, self.attention, facts.mask, plane, facts.is_exact)
+            memo[name] = build_bias(b, self.attention, facts.mask, plane, facts.is_exact, op_zeroes)
         bias: Bias = memo[name]
         self.bias = bias
         return bias.term
 
     def silenced(self, query: Tensor) -> Tensor:
         """With zeros for the rows whose scores the mask swallowed, so that they attend evenly."""
-        return self.times_flags(query, self.bias and self.bias.shows_scores)
+        flags = self.bias and self.bias.shows_scores
+        turn = produced_by(query.value, "RotaryEmbedding") if query.rank == 3 else None
+        if flags is None or turn is None or (dims_of(flags) or ())[1] != 1:
+            return self.times_flags(query, flags)
+        x, *tables = operands(turn)
+        if len(tables) > 2 or attribute(turn, "rotary_embedding_dim"):
+            return self.times_flags(query, flags)
+        # Zeros in the rotation's tables do that for all layers at once.
+        b = self.inheriting([turn])
+        by_row = self.m.once((flags, 3), lambda: b.Squeeze(flags, [1]))
+        zeroed = [self.m.once((flags, t), functools.partial(b.Mul, t, by_row)) for t in tables]
+        return b.RotaryEmbedding(x, *zeroed, **turn.attributes)
 
     def times_flags(self, x: Tensor, flags: ir.Value | None) -> Tensor:
         if flags is None:
