@@ -11,7 +11,8 @@ import pytest
 from tests.helpers import ROOT, doc_blocks
 
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
-NEEDS_A_DOWNLOAD = ("docs/tutorial.md", "docs/pytorch.md")  # the benchmark runs the second
+# The benchmark runs the last.
+NEEDS_A_DOWNLOAD = ("docs/tutorial.md", "docs/tutorial-lora.md", "docs/pytorch.md")
 RUN_WITH_THEIR_TOPIC = ("docs/training.md", "docs/step-format.md", "docs/trainer.md")
 
 
