@@ -102,7 +102,9 @@ class Site:
         name = (self.m.root.graph, rows, op_zeroes, key_of(self.attention, facts.mask))
         if name not in memo:
             b = self.m.b
-            queries, keys = (b.size(x, -2) for x in (query, key))
+            # Not from the query if that can be helped, since it may yet be replaced.
+            queries = facts.sizes.read(b, self.attention.layout.axes["s"]) or b.size(query, -2)
+            keys = b.size(key, -2)
             keys = keys if past is None else b.wrap(keys) + b.size(b.wrap(past), 2)
             plane = b.vector(queries, keys)
             memo[name] = build_bias(b, self.attention, facts.mask, plane, facts.is_exact, op_zeroes)
