@@ -61,6 +61,12 @@ NORMS = AFFINE_NORMS | named(
     "EmbedLayerNormalization SkipLayerNormalization SkipSimplifiedLayerNormalization",
 )
 
+SKIP_NORM_BIAS = {
+    "com.microsoft.SkipLayerNormalization": 4,
+    "com.microsoft.SkipSimplifiedLayerNormalization": 3,
+}
+"""Norms of the sum of their first two operands and a bias, each with the bias's position."""
+
 COMMUTATIVE = named("Add And Equal Max Mean Min Mul Or Sum Xor")
 
 COMPARISONS = named("Equal Greater GreaterOrEqual Less LessOrEqual")

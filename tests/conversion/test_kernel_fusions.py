@@ -54,6 +54,14 @@ def test_the_fused_block_is_right_on_webgpu():
     assert ampc.check(block(), result.model, FEEDS, device="webgpu").error < 5e-3
 
 
+@pytest.mark.parametrize(("bias", "precision"), [(normal(32), "float16"), (np.ones(32), "float32")])
+def test_a_fused_bias_still_shows_that_no_row_is_flat(bias, precision):
+    text = """g (float[N, T, 32] x) => (float[N, T, 32] y) { p = MatMul(x, w) a = Add(p, b)
+        sum = Add(a, x) n = LayerNormalization<epsilon=1e-12>(sum, gain) y = MatMul(n, w) }"""
+    model = with_weights(parse(text), w=(32, 32), gain=(32,), b=bias)
+    assert convert(model, target="webgpu", probe=False).report.ops[SKIP] == {precision: 1}
+
+
 def test_plain_onnx_and_steps_get_no_op_of_the_runtime():
     assert domains(convert(block(), target="onnx")) == {""}
     step = ampc.decorate(ampc.optim.SGD(0.1)).minimize(block(), "mse:y", probe=False)

@@ -9,7 +9,7 @@ import numpy as np
 from ampc.graph import ops
 from ampc.graph.query import constant_nodes, op_name
 from ampc.graph.shapes.dims import static_dims
-from ampc.graph.spread import is_never_flat
+from ampc.graph.spread import reads_flat_rows
 from ampc.graph.tensors import SMALL, convert_array, is_constant, smallest_normal
 from ampc.precision.rules.base import Findings, RuleContext, rule
 from ampc.targets.arithmetic import Holds
@@ -76,5 +76,5 @@ def rounded_variance(context: RuleContext) -> Findings:
                 )
         if Holds.INVERSE_DEVIATION in found.holds:
             overflows = epsilon_of(site.node) * context.limit**2 < 1
-            if overflows and not is_never_flat(x):
+            if overflows and reads_flat_rows(site.node):
                 yield site, "its kernel rounds 1 / sqrt(epsilon), which overflows on a flat row"

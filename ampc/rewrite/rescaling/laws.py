@@ -38,10 +38,6 @@ _CHOOSE_AMONG_ALL = ops.named("Clip Max Min")
 _STORED_LEVELS = ("min", "max", "value")  # attributes of Clip and Pad before opset 11
 _POWERS = {"Reciprocal": -1.0, "ReduceSumSquare": 2.0, "Sqrt": 0.5}
 _BLIND = ops.SHAPE_READERS | ops.named("ArgMax ArgMin IsNaN Sign")
-_SKIP_BIAS = {
-    "com.microsoft.SkipLayerNormalization": 4,
-    "com.microsoft.SkipSimplifiedLayerNormalization": 3,
-}
 
 
 def law_of(node: ir.Node) -> Law:
@@ -74,8 +70,8 @@ def _norm_law(node: ir.Node) -> Law:
     op = op_name(node)
     if element_type(operands(node)[0]) != FLOAT:
         return Law()
-    if op in _SKIP_BIAS and not any(value.name for value in node.outputs[1:3]):
-        terms, total = _present(node, 0, 1, _SKIP_BIAS[op]), tuple(results(node)[1:])
+    if op in ops.SKIP_NORM_BIAS and not any(value.name for value in node.outputs[1:3]):
+        terms, total = _present(node, 0, 1, ops.SKIP_NORM_BIAS[op]), tuple(results(node)[1:])
         return Law(terms=terms, scaled=total, is_norm=True, epsilon=1e-12)
     if op == "LpNormalization":
         return Law(terms={0: 1}, is_norm=True)
