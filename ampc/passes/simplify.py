@@ -7,6 +7,7 @@ from ampc.passes.registry import register
 from ampc.rewrite.hazards import avoid_hazards
 from ampc.rewrite.journal import journal_of
 from ampc.rewrite.legalize import write_out_unsupported
+from ampc.rewrite.simplify.packed_heads import move_heads_together
 from ampc.rewrite.simplify.sweep import simplify
 from ampc.rewrite.sums import join_sums
 from ampc.support.options.rewriting import Simplify
@@ -21,6 +22,8 @@ def run(context: Context, options: Simplify) -> bool:
     # The backward pass may have added nodes that the target cannot run.
     target, is_step = find_target(context.settings.target), marks.PARAMETERS in model.meta
     if is_step and write_out_unsupported(model, target, journal):
+        simplify(model, journal)
+    if is_step and move_heads_together(model, journal):
         simplify(model, journal)
     if is_step:
         join_sums(model, target)

@@ -3,6 +3,6 @@
 Importing the package registers the built-in rewrites.
 """
 
-from ampc.rewrite import attention, decompositions, fusions, hazards, simplify
+from ampc.rewrite import attention, decompositions, fusions, hazards, simplify, sums
 
-__all__ = ["attention", "decompositions", "fusions", "hazards", "simplify"]
+__all__ = ["attention", "decompositions", "fusions", "hazards", "simplify", "sums"]

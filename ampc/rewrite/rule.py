@@ -52,6 +52,8 @@ LIMITS = Stage("limits", is_optional=False)
 """Ways around what a target's kernels get wrong, or do slowly."""
 HAZARDS = Stage("hazards", is_optional=False)
 """Ways around what ONNX Runtime's own optimizer gets wrong."""
+HEADS = Stage("heads")
+"""Moves of attention's heads, in a step that has been simplified."""
 SIMPLIFY = Stage("simplify", keeps_names=False)
 CLEAN = Stage("clean", keeps_names=False)
 

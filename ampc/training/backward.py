@@ -8,10 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from ampc.autodiff import differentiate
+from ampc.autodiff.table import RULES, has_built_in_rule
 from ampc.graph import marks
 from ampc.graph.builder import Builder
 from ampc.graph.edit import copy_model, hand_over_name, keep_outputs, prune
-from ampc.graph.query import name_of, values_by_name
+from ampc.graph.query import name_of, op_name, values_by_name
 from ampc.graph.tensors import FLOAT
 from ampc.rewrite.driver import Driver
 from ampc.rewrite.journal import journal_of
@@ -27,7 +28,7 @@ from ampc.training.stopping import stops_in
 def add_backward(model: ir.Model, draft: Draft, scaled: bool, warn: Callable[[str], None]) -> None:
     stops = stops_in(model.graph, draft)
     settle_sizes(model, draft.loss, list(draft.parameters))
-    Driver(model, of_stage(FORWARD), journal_of(model)).sweep()
+    _simplify_forward(model)
     seed = _add_scale(model, draft) if scaled else None
     found = differentiate(model, draft.loss, list(draft.parameters), seed=seed, warn=warn)
     for node in stops:
@@ -47,6 +48,16 @@ def add_backward(model: ir.Model, draft: Draft, scaled: bool, warn: Callable[[st
             gradient = b.Identity(gradient).value  # a forward value keeps its name
         draft.gradients[name] = b.output(b.wrap(gradient), f"{name}_grad").name
     prune(model.graph)
+
+
+def _simplify_forward(model: ir.Model) -> None:
+    driver = Driver(model, of_stage(FORWARD), journal_of(model))
+    driver.scope.spoken_for = {
+        node: "has a gradient rule of yours"
+        for node in model.graph
+        if op_name(node) in RULES and not has_built_in_rule(node)
+    }
+    driver.sweep()
 
 
 def scale_backward(model: ir.Model, draft: Draft, scaled: bool) -> None:

@@ -115,6 +115,22 @@ def selecting(model):
     select_masks(model, LOW_TYPES["float16"])
 
 
+def with_trained_weights(model):
+    model.meta[marks.PARAMETERS] = ("w", "g")
+
+
+LAYERS = """to = Constant<value_ints=[0, 0, 2, 2]>() %s
+    a = Reshape(q, to) b = Reshape(key, to) cut = Reshape(v, to) d = Transpose<perm=[0,2,1,3]>(a)
+    e = Transpose<perm=[0,2,3,1]>(b) f = Transpose<perm=[0,2,1,3]>(cut) s = MatMul(d, e)
+    y = MatMul(s, f)"""
+CUT = """n = Neg(z) r = Sin(z) all = Concat<axis=2>(z, n, r)
+    q, %s, v = Split<axis=2, num_outputs=3>(all)"""
+JOINED = """flat = Constant<value_ints=[0, 0, -1]>() t = Transpose<perm=[0,1,3,2]>(image)
+    r = Sin(image) p = MatMul(t, r) h = %s a = Transpose<perm=[0,3,1,2]>(h)
+    n = MatMul(t, image) b = Transpose<perm=[0,2,1,3]>(n)
+    cut = Reshape(a, flat) d = Reshape(b, flat) y = Concat<axis=2>(cut, d)"""
+SWAPPED = """t = Transpose<perm=[0,1,3,2]>(image) to = Constant<value_ints=[4, %s]>()
+    r = Reshape(t, to) h = Div(r, two) y = Transpose<perm=[0,2,1]>(h)"""
 REPEATED = """at = Constant<value_ints=[%d]>() u = Unsqueeze(image, at)
     times = Constant<value_ints=[%s, 1, 1]>() e = Expand(u, times)
     to = Constant<value_ints=[2, 4, 4, 6]>() r = Reshape(e, to) %s
@@ -376,6 +392,17 @@ EXAMPLES = {
     "shared-heads": Example(
         [REPEATED % (2, "1, 1, 2", "t = Transpose<perm=[0,1,3,2]>(r) h = Mul(t, half)")],
         [REPEATED % (1, "1, 2, 1", "h = Transpose<perm=[0,1,3,2]>(r)")]),
+    "pack-layers": Example(
+        [LAYERS % "q = MatMul(z, w) key = MatMul(z, w) v = MatMul(z, w)",
+         LAYERS % "t = Transpose(w) h = MatMul(z, t) q = Add(h, g) i = MatMul(z, t)"
+                  " key = Add(g, i) j = MatMul(z, t) v = Add(j, g)"],
+        [LAYERS % "q = MatMul(z, w) key = MatMul(z, w) n = Neg(w) v = MatMul(z, n)",
+         LAYERS % "q = MatMul(z, w) key = MatMul(z, w) j = MatMul(z, w) v = Add(j, g)"],
+        with_trained_weights),
+    "split-after-heads": Example([LAYERS % (CUT % "key")],
+                                 [LAYERS % (CUT % "u" + " key = Neg(u)")]),
+    "concat-before-heads": Example([JOINED % "Mul(p, half)"], [JOINED % "Neg(p)"]),
+    "swap-of-swap": Example([SWAPPED % "6, 4"], [SWAPPED % "4, 6"]),
     "swapped-product": Example(
         ["a = Transpose<perm=[0,2,1]>(z) b = Exp(z) p = MatMul(a, b)"
          " y = Transpose<perm=[0,2,1]>(p)"],

@@ -44,11 +44,15 @@ def view_of_view(m: Match) -> Tensor | None:
         return m.x
     if (target := _constant_target(dims_of(m["x"]), dims_of(m.outputs[0]))) is not None:
         return _reshaped(m, target)
-    wanted = contents(operand(m.root, 1))
-    copies_sizes = not m.attribute("allowzero") and (not wanted or {0, None} & set(wanted))
-    if m.root.op_type != "Reshape" or copies_sizes:
+    if m.root.op_type != "Reshape" or not is_literal(m.root):
         return None
     return like(m, m.root, m.x, m.root.inputs[1])
+
+
+def is_literal(reshape: ir.Node) -> bool:
+    """Whether its target copies no size from its operand."""
+    wanted = contents(operand(reshape, 1))
+    return bool(attribute(reshape, "allowzero") or (wanted and not {0, None} & set(wanted)))
 
 
 @rewrite("computed-target", SIMPLIFY, lambda op, x, shape: op.Reshape(x, shape))
@@ -97,10 +101,10 @@ def _swap_and_view(op: Ops, x: Pattern, shape: Pattern) -> Pattern:
 def swap_after_view(m: Match) -> Tensor | None:
     """Exporters swap the last axes of keys between two views, which hides it from its neighbour."""
     before, after = dims_of(m["swapped"]) or (), dims_of(m.outputs[0]) or ()
-    order, wanted = swapping(len(before)), contents(m["shape"])
+    order = swapping(len(before))
     if len(after) < 2 or order_of(m.node("swapped")) != order or not same(before[-2:], after[-2:]):
         return None
-    if not m.attribute("allowzero") and (not wanted or {0, None} & set(wanted)):
+    if not is_literal(m.root):
         return None
     view, readers = produced_by(m["x"], *_VIEWS), m.outputs[0].consumers()
     follows_one = view is not None and produced_by(view.inputs[0], "Transpose") is not None
