@@ -42,11 +42,12 @@ class Choice:
 
 
 def choose(joint: Joint) -> Choice:
-    """The least traffic among the choices whose peak is nearly the least."""
+    """The least traffic among the choices that save memory, and whose peak is nearly the least."""
     chooser = _Chooser(joint)
-    choices = [chooser.judged({}, (0,) * len(joint.forward))]
+    keeping_all, choices = chooser.judged({}, (0,) * len(joint.forward)), list[Choice]()
     for segments in chooser.divisions():
         choices += [chooser.judged(chooser.cut(segments, price), segments) for price in _PRICES]
+    choices = [choice for choice in choices if choice.peak < keeping_all.peak] or [keeping_all]
     least = min(choice.peak for choice in choices)
     close = (choice for choice in choices if choice.peak <= least * _NEARLY_LEAST)
     return min(close, key=lambda choice: choice.traffic)
