@@ -20,6 +20,7 @@ from benchmarks import (
     exports,
     fusion,
     gpu,
+    lora,
     memory,
     scale,
     search,
@@ -48,6 +49,7 @@ SECTIONS: dict[str, Callable[[Bench], Result]] = {
     "cpu-steps": training.measure_cpu,
     "gradients": training.measure_gradients,
     "exports": exports.measure,
+    "lora": lora.measure,
     "gpu": gpu.measure,
 }
 

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import pytest
+
 import ampc
 from tests.finetuning.bases import compiled, normal, with_arrays
 from tests.helpers import parse, relative_error
@@ -43,6 +45,7 @@ def block():
     return with_arrays(parse(BLOCK % body), arrays)
 
 
+@pytest.mark.slow
 def test_rotations_shared_heads_and_norms_take_few_ops_and_keep_the_gradient():
     x = normal(2, 5, 16)
     x[0, 0], x[0, 1] = 0, x[0, 1] / 1000  # rows in which epsilon decides

@@ -110,6 +110,7 @@ def test_the_run_stops_early_and_exports_its_best_weights(train):
     assert "Gradient norm" in Path("run.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_resumed_run_remembers_its_best_and_its_patience(train):
     flags = "--keep-best --patience 3 --monitor min:spread --metric metrics.py:spread --json"
     whole_run = json.loads(train(f"{flags} --epochs 50 --export whole.onnx").stdout)

@@ -68,6 +68,7 @@ def test_a_frozen_base_is_stored_once_in_its_own_bits(level, tmp_path):
     assert loss == pytest.approx(trainer.evaluate(feeds).loss, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_converted_model_trains_as_its_source_does(tmp_path):
     network = Reference("ort_training", "transformer")
     source, feeds = onnx.load(network.folder / "forward.onnx"), network.feeds
