@@ -87,7 +87,10 @@ def _traffic(node: dict[str, Any]) -> int:
     if node["op_name"] in FREE:
         return 0
     read = "output" if node["op_name"] in PICKING else "input"
-    return sum(SIZES.get(dtype, 1) * size for dtype, size in _tensors(node, read, "output"))
+    touched = _tensors(node, read, "output")
+    if node["op_name"] == "Attention" and len(*node["input_type_shape"][1].values()) == 2:
+        touched += _tensors(node, "output")[:1] * 6  # it writes Q, K and V, and reads them back
+    return sum(SIZES.get(dtype, 1) * size for dtype, size in touched)
 
 
 def _summarize(nodes: list[dict[str, Any]]) -> dict[str, Any]:
