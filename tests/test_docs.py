@@ -13,7 +13,9 @@ from tests.helpers import ROOT, doc_blocks
 PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted((ROOT / "docs").glob("*.md")))]
 # The benchmark runs the last.
 NEEDS_A_DOWNLOAD = ("docs/tutorial.md", "docs/tutorial-lora.md", "docs/pytorch.md")
-RUN_WITH_THEIR_TOPIC = ("docs/training.md", "docs/step-format.md", "docs/trainer.md")
+RUN_WITH_THEIR_TOPIC = tuple(
+    f"docs/{name}.md" for name in ("training", "losses", "optimizers", "step-format", "trainer")
+)
 
 
 @pytest.fixture

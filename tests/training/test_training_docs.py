@@ -45,6 +45,14 @@ def test_the_python_examples_run(page, tmp_path):
     assert (tmp_path / "build" / "step.safetensors").exists()
 
 
+@pytest.mark.parametrize("page", ["losses.md", "optimizers.md"])
+def test_the_python_examples_compile_a_step(page):
+    namespace = {}
+    for block in blocks(page):
+        exec(block, namespace)
+    assert namespace["step"].manifest.parameters
+
+
 def test_the_configuration_example_compiles(cli, tmp_path):
     (tmp_path / "config.toml").write_text(blocks("training.md", "toml")[0])
     result = cli("compile", "models/mlp.onnx", "-o", "s.onnx", "--config", "config.toml", "--json")
