@@ -61,7 +61,9 @@ def command(
     lora_dropout: Annotated[Number, _lora("Dropout on their inputs (0).", "X")] = None,
     dtype: Annotated[str | None, _precision("float16 or bfloat16 (float16).", "TYPE")] = None,
     level: Annotated[str | None, _precision("O0, OD, O1 or O2 (O1).", "NAME")] = None,
-    target: Annotated[str | None, _precision("cuda, webgpu or onnx (cuda).", "NAME")] = None,
+    target: Annotated[
+        str | None, _precision("cuda, webgpu, tensorrt or onnx (cuda).", "NAME")
+    ] = None,
     plugin: common.Plugins = None,
     report: common.HtmlReport = None,
     print_pipeline: common.PrintPipeline = False,

@@ -90,7 +90,7 @@ def command(
     device: common.Device = "auto",
     target: Annotated[
         str | None,
-        typer.Option(help="cuda, webgpu or onnx: to emulate and export for (the step's)."),
+        typer.Option(help="The target to emulate and export for (the step's)."),
     ] = None,
     cuda_graph: Annotated[
         bool | None, typer.Option(help="On CUDA, replay each step with one launch (off).")

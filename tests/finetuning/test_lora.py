@@ -178,5 +178,7 @@ def test_an_adapter_that_does_not_fit_is_refused(adapter, tmp_path):
     refused("is for another model: its matrices for")
     config.write_text('{"use_dora": true}')
     refused("sets 'use_dora'; only plain LoRA")
+    config.write_text('{"init_lora_weights": "pissa_niter_4"}')
+    refused("started by 'pissa_niter_4', which changes the base")
     with pytest.raises(ampc.AmpcError, match="no adapter to save"):
         ampc.Trainer(compiled(classifier()), "cpu").save_adapter(tmp_path / "none")

@@ -28,6 +28,7 @@ CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
 _MATRIX = re.compile(r"(.+)\.lora_([AB])(?:\.\w+)?\.weight")
 _WRAPPERS = re.compile(r"\.(base_layer|modules_to_save(\.\w+(?=\.))?)(?=\.)")
+_STARTS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
 _VARIANTS = (
     "use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "layer_replication",
     "target_parameters", "trainable_token_indices", "alora_invocation_tokens", "use_qalora",
@@ -103,6 +104,11 @@ def _read_config(path: Path) -> LoRA:
         raise AmpcError(f"{path} is for {kind!r}; only LoRA can be read")
     if used := [key for key in _VARIANTS if config.get(key)]:
         raise AmpcError(f"{path} sets {listing(used)}; only plain LoRA can be read")
+    if (start := config.get("init_lora_weights", True)) not in _STARTS_THAT_KEEP_THE_BASE:
+        raise AmpcError(
+            f"{path} was started by {start!r}, which changes the base's weights; "
+            "save it as plain LoRA, with peft's path_initial_model_for_weight_conversion"
+        )
     try:
         lora = LoRA(
             config.get("r", 8), config.get("lora_alpha", 8), (), config.get("lora_dropout", 0)
