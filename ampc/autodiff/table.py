@@ -137,7 +137,7 @@ def gradient_rule(
 def has_built_in_rule(node: ir.Node) -> bool:
     """If not, no rule may take a short cut past the node."""
     rule = RULES.get(query.op_name(node))
-    return rule is not None and rule.body.__module__.startswith(f"{__package__}.")
+    return rule is not None and str(rule.body.__module__).startswith(f"{__package__}.")
 
 
 def expansion(*op_types: str, domain: str = "") -> Callable[[Body], Body]:

@@ -7,6 +7,7 @@ from ampc.passes.context import Context
 from ampc.passes.expiry import pin
 from ampc.passes.registry import register
 from ampc.precision.plan_file import PlanFile
+from ampc.rewrite.journal import journal_of
 from ampc.support.errors import AmpcError
 from ampc.support.options.precision import ApplyPlan
 
@@ -28,5 +29,6 @@ def run(context: Context, options: ApplyPlan) -> bool:
         if own != asked:
             raise AmpcError(f"plan {options.plan} is for the {name} {own}, not {asked}")
     saved = replace(saved, settings=settings)  # it may be applied for another target
+    journal_of(context.model).unfused = saved.unfused
     pin(context, saved, saved.fitted(context.model))
     return False

@@ -17,6 +17,7 @@ from ampc.graph.tensors import LOW_TYPES, dtype_name, finite_bounds, is_constant
 from ampc.precision.mask_fills import fills_a_mask
 from ampc.precision.plan import Decision, Plan
 from ampc.precision.sites import Site, SiteGraph, find_sites
+from ampc.rewrite.attention.rewrites import unfused
 from ampc.rewrite.journal import journal_of
 from ampc.support.config import as_names, as_table, check_format, check_keys, read_json
 from ampc.support.errors import AmpcError, did_you_mean
@@ -30,6 +31,7 @@ FORMAT = 1
 _KEYS = ("format", "dtype", "level", "target", "low_io", "keep_opset", "nodes")
 _NODE_KEYS = ("result", "node", "op", "precision", "planned", "cause", "detail")
 _ONLY_IF_SET = ("fold_weights", "max_opset", "custom_ops")
+_REWRITING = ("rescaled", "without_rewrites", "unfused")
 _SHOWN = 3
 _DROPPABLE = ops.REARRANGES | {"Cast"}  # a later release may find that they change nothing
 _MOST_BITS = 24
@@ -47,12 +49,11 @@ def plan_text(plan: Plan, level: str, options: Mapping[str, Any]) -> str:
     )
     settings = "".join(f'  "{k}": {json.dumps(v)},\n' for k, v in zip(_KEYS, head, strict=False))
     journal = journal_of(site_graph.model)
-    if journal.shifts:
-        settings += f'  "rescaled": {json.dumps(journal.shifts, ensure_ascii=False)},\n'
-    if without := sorted(journal.without):
-        settings += f'  "without_rewrites": {json.dumps(without)},\n'
-    for name in (name for name in _ONLY_IF_SET if name in options):
-        settings += f'  "{name}": {json.dumps(options[name], ensure_ascii=False)},\n'
+    done = (journal.shifts, sorted(journal.without), unfused(site_graph.model))
+    optional = {name: item for name, item in zip(_REWRITING, done, strict=True) if item}
+    optional |= {name: options[name] for name in _ONLY_IF_SET if name in options}
+    for name, item in optional.items():
+        settings += f'  "{name}": {json.dumps(item, ensure_ascii=False)},\n'
     lines = (
         json.dumps(dict(zip(_NODE_KEYS, row, strict=True)), ensure_ascii=False) for row in rows
     )
@@ -74,12 +75,13 @@ class PlanFile:
     without_rewrites: tuple[str, ...] = ()
     rescaled: dict[str, int] = field(default_factory=dict)
     """As ``Journal.shifts``."""
+    unfused: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: PathLike) -> PlanFile:
         where, table = f"plan {path}", read_json(path, "plan")
         check_format(table, FORMAT, where)
-        check_keys(table, (*_KEYS, *_ONLY_IF_SET, "without_rewrites", "rescaled"), where)
+        check_keys(table, (*_KEYS, *_ONLY_IF_SET, *_REWRITING), where)
         if not isinstance(table.get("nodes"), list):
             raise AmpcError(f"{where} has no list of nodes")
         try:
@@ -103,7 +105,9 @@ class PlanFile:
             if type(bits) is not int or not 0 < bits <= _MOST_BITS:
                 wanted = f"a whole number from 1 to {_MOST_BITS}"
                 raise AmpcError(f"{where}: rescaled[{name!r}] must be {wanted}, not {bits!r}")
-        return cls(where, settings, low_io, options, entries, without, rescaled)
+        reasons = as_table(table.get("unfused", {}), f"{where}: unfused")
+        softmaxes = {name: str(why) for name, why in reasons.items()}
+        return cls(where, settings, low_io, options, entries, without, rescaled, softmaxes)
 
     @classmethod
     def of(cls, plan: Plan, settings: Settings, title: str) -> PlanFile:

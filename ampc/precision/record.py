@@ -47,7 +47,9 @@ def write_record(plan: Plan, level: str) -> None:
         "fp32": [{"cause": d.cause, "detail": d.detail, "results": k} for d, k in reasons.items()],
     }
     if softmaxes := unfused(site_graph.model):
-        record["unfused"] = softmaxes
+        # A second conversion would find only that they are no longer in fp32.
+        first = earlier.unfused if (earlier := read_record(site_graph.model)) else {}
+        record["unfused"] = {name: first.get(name, why) for name, why in softmaxes.items()}
     site_graph.model.metadata_props[KEY] = json.dumps(record, separators=(",", ":"))
 
 

@@ -28,6 +28,8 @@ class Journal:
     applied: list[Entry] = field(default_factory=list)
     shifts: dict[str, int] = field(default_factory=dict)
     """The large tensors that were rescaled, each with the bits that its stream was lowered by."""
+    unfused: dict[str, str] = field(default_factory=dict)
+    """Why each Softmax stayed in the conversion that a plan repeats, by its name."""
     _refused: dict[tuple[str, str], Entry] = field(default_factory=dict)
 
     def refuse(self, rewrite: str, nodes: Iterable[str], reason: str) -> None:

@@ -302,7 +302,7 @@ def test_magnitude_that_is_dear_to_protect_is_named_with_the_range_that_holds():
 def test_magnitude_is_no_warning_where_the_biases_show_another_scale(bias, is_warned):
     layers = " ".join(f"h{n + 1} = Conv(h{n}, w, bias)" for n in range(8))
     model = filters("b, 1, h, w", f"h0 = Identity(x) {layers} a = Mul(h8, h8) y = Conv(a, w)", -1.1)
-    report = convert(with_weights(model, bias=np.full(1, float(bias)))).report
+    report = convert(with_weights(model, bias=np.full(1, float(bias))), tolerance=1).report
     assert any("holds for" in warning for warning in report.warnings) == is_warned
     assert "x NOT from 0 to 255" in str(report)
 

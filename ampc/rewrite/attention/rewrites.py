@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from ampc.graph import marks
 from ampc.graph.builder import Tensor
 from ampc.graph.opset import opset_of
 from ampc.graph.query import name_of, nodes, op_name
@@ -49,9 +50,10 @@ def unfused(model: ir.Model) -> dict[str, str]:
     """Why each Softmax that was tried is still one, by its name."""
     journal, found = journal_of(model), {}
     left_out = f"the rewrite {EXACT!r} is left out" if EXACT in journal.without else None
-    for name in (name_of(node) for node in nodes(model.graph) if op_name(node) == "Softmax"):
-        if why := journal.reason(EXACT, name) or left_out:
-            found[name] = why
+    for node in (node for node in nodes(model.graph) if op_name(node) == "Softmax"):
+        reasons = (journal.reason(EXACT, name_of(origin)) for origin in marks.lineage(node))
+        if why := journal.unfused.get(name_of(node)) or next(filter(None, reasons), left_out):
+            found[name_of(node)] = why
     return found
 
 
