@@ -43,7 +43,7 @@ def measure(bench: Bench) -> Result:
         for way, run in runs.items()
     ]
     result.table(("", "First / last loss", "Largest gap, as a share", "Peak host memory, MB"), rows)
-    result.at_most("Gap to peft's loss at O0", 1e-3, float(gaps["O0"].max()), ".1e")
+    result.at_most("Absolute gap to peft's loss at O0", 1e-3, float(gaps["O0"].max()), ".1e")
     low = {way: shares[way] for way in ("fp16", "bf16")}
     result.at_most("Gap in 16 bits, as a share of peft's loss", 0.02, low, ".1e")
     result.at_most("Peak memory at O0 / peft's", 1, runs["O0"].peak_mb / peft.peak_mb, ".2f")
