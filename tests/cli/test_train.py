@@ -166,6 +166,7 @@ def test_a_resumed_run_remembers_its_settings(train, folder):
     assert "its epoch restarts" in train("--epochs=3", "--checkpoint=run").stderr
 
 
+@pytest.mark.slow
 def test_killed_at_random_moments_it_ends_with_the_same_bytes(train, folder):
     flags = ["--steps=60", "--checkpoint-every=2"]
     train(*flags, *outputs("straight"))

@@ -57,6 +57,7 @@ def sweep(share, shares):
 
 
 @pytest.mark.parametrize("share", range(2))
+@pytest.mark.slow
 def test_each_converts_to_a_valid_model_that_still_loads(null_device, share):
     failures, tried, lowered = null_device.call(sweep, share, 2)
     assert not failures, "\n".join(failures)

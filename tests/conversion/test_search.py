@@ -141,6 +141,7 @@ def test_a_fair_margin_is_widened_only_where_that_is_nearly_free(lift, used, ret
     assert result.report.search.gradients
 
 
+@pytest.mark.slow
 def test_halving_takes_over_where_there_is_no_gradient(monkeypatch):
     monkeypatch.delitem(RULES, "Tanh")
     model, feeds = rotations(24, "y = Tanh(t24)")

@@ -71,6 +71,7 @@ def test_a_floor_under_the_operand_needs_no_rule():
     assert "slope" not in step.report.fp32_causes
 
 
+@pytest.mark.slow
 def test_what_no_loss_scale_saves_is_found_by_running():
     """The products themselves round to zero, which no rule can know."""
     model, batch = model_of(SLOPES["root"]), batch_of(quiet=1e-9)
@@ -116,6 +117,7 @@ def test_a_gradient_that_is_not_finite_in_fp32_is_named_as_such():
         assert not compiled(model, 0.1, data=batch_of(quiet=0)).report.passed
 
 
+@pytest.mark.slow
 def test_a_tolerance_is_met_or_the_command_fails(cli, tmp_path):
     model, batch = model_of("m = Tanh(re)"), batch_of()
     tolerance = compiled(model, data=batch).report.gradient.error / 2
