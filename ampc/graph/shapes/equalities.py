@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -85,7 +85,9 @@ def _unstretched(shapes: tuple[Dims, ...]) -> list[Pair]:
 class Equalities:
     """Gives equal sizes one form, by putting a formula in the place of an unknown."""
 
-    def __init__(self) -> None:
+    def __init__(self, margins: Iterable[Dim] = ()) -> None:
+        self.margins = set(margins)
+        """Formulas that are never negative in a run that works. They can decide a ``Min``."""
         self._solved: dict[Unknown, Dim] = {}
         self._resolved: dict[Dim, Dim] = {}
         self._shapes: dict[Dims, Dims] = {}
@@ -93,14 +95,14 @@ class Equalities:
     def apply(self, graph: ir.Graph) -> None:
         """Bring the shapes and contents of all values into that form."""
         shape_of = functools.cache(functools.partial(ir.Shape, frozen=True))
-        for value in values(graph) if self._solved else ():
+        for value in values(graph) if self._solved or self.margins else ():
             if (dims := dims_of(value)) and (resolved := self.resolve_all(dims)) != dims:
                 value.shape = shape_of(resolved)
             if entries := value.meta.data.get(CONTENTS):
                 value.meta[CONTENTS] = self.resolve_all(entries)
 
     def resolve_all(self, dims: Dims) -> Dims:
-        if not self._solved:
+        if not self._solved and not self.margins:
             return dims
         if (found := self._shapes.get(dims)) is None:
             found = self._shapes[dims] = tuple(map(self.resolve, dims))
@@ -118,6 +120,8 @@ class Equalities:
     def _replacement(self, unknown: Unknown) -> Dim:
         if unknown in self._solved:
             return self.resolve(self._solved[unknown])
+        if (smaller := smaller_operand(unknown, self.margins)) is not None:
+            return self.resolve(smaller)
         dim = rebuilt(unknown, self.resolve)
         return dim if dim == unknown.text else self.resolve(dim)
 
@@ -142,6 +146,15 @@ class Equalities:
                 self._resolved.clear()
                 self._shapes.clear()
                 return
+
+
+def smaller_operand(unknown: Unknown, margins: set[Dim]) -> Dim:
+    """The value of a ``Min``, if one of the margins decides it."""
+    if unknown.function == "Min":
+        for small, large in itertools.permutations(unknown.operands):
+            if any(at_least(subtract(large, small), margin) for margin in margins):
+                return small
+    return None
 
 
 def _is_input_axis(unknown: Unknown) -> bool:

@@ -170,8 +170,12 @@ def _truncated(left: Dim, right: Dim) -> Dim:
     """Integer Div rounds toward zero."""
     if isinstance(left, int) and isinstance(right, int) and right:
         return abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
-    are_sizes = at_least(left, 0) and at_least(right, 0)
-    return size.floor_divide(left, right) if are_sizes else size.quotient(left, right)
+    if at_least(left, 0) and at_least(right, 0):
+        return size.floor_divide(left, right)
+    if (exact := size.quotient(left, right)) is not None or not at_least(right, 1):
+        return exact
+    above, below = (size.maximum(size.multiply(left, sign), 0) for sign in (1, -1))
+    return size.subtract(size.floor_divide(above, right), size.floor_divide(below, right))
 
 
 def _truncated_remainder(left: Dim, right: Dim) -> Dim:

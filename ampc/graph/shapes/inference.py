@@ -12,17 +12,23 @@ from typing import Any, cast
 import onnx_ir as ir
 
 from ampc.graph.control_flow import Tie, ties
-from ampc.graph.query import attribute, element_type, name_of, op_name, operand, subgraphs
+from ampc.graph.query import attribute, element_type, name_of, op_name, operand, subgraphs, values
 from ampc.graph.schemas import signature_of
 from ampc.graph.shapes.declared import set_aside
 from ampc.graph.shapes.dims import Dim, Dims, common, dims_of, run_time_size
-from ampc.graph.shapes.equalities import Equalities, demanded_by, demanded_by_reshape
+from ampc.graph.shapes.equalities import (
+    Equalities,
+    demanded_by,
+    demanded_by_reshape,
+    smaller_operand,
+)
 from ampc.graph.shapes.folding import result_contents
 from ampc.graph.shapes.node_inference import Inferred, infer_outputs
 from ampc.graph.shapes.rules import MISJUDGED, result_dims
 from ampc.graph.shapes.sequences import ITEMS, result_items
-from ampc.graph.shapes.size import maximum
+from ampc.graph.shapes.size import Size, Unknown, maximum
 from ampc.graph.shapes.symbolic import CONTENTS, TRACKED, contents
+from ampc.graph.shapes.windows import margins
 from ampc.graph.verify import InvalidGraph
 
 CLAIMED_RANK = "ampc.claimed_rank"
@@ -55,6 +61,15 @@ def _sharpened(dims: Dims | None, known: Dims | None) -> Dims | None:
     return tuple(b if a is None else a for a, b in zip(dims, known, strict=True))
 
 
+def _unknowns(graph: ir.Graph) -> set[Unknown]:
+    """Those in the graph's shapes, and in the entries of its integer tensors."""
+    lists = {
+        dims for v in values(graph) for dims in (dims_of(v), v.meta.data.get(CONTENTS)) if dims
+    }
+    sizes = {dim for dims in lists for dim in dims if type(dim) is Size}
+    return {unknown for dim in sizes for unknown in dim.unknowns()}
+
+
 class Inference:
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self.opsets = opsets
@@ -64,6 +79,15 @@ class Inference:
 
     def main_graph(self, graph: ir.Graph) -> None:
         """Only here is every node sure to run, so that what it demands holds everywhere."""
+        self._under_demands(graph)
+        # An exporter computes a Conv's length ahead of the Conv, which alone proves it positive.
+        convs = (node for node in graph if op_name(node) == "Conv")
+        known = {dim for node in convs for dim in margins(node) if type(dim) is Size}
+        if known and any(smaller_operand(u, known) is not None for u in _unknowns(graph)):
+            self._shapes, self._equal = {}, Equalities(known)
+            self._under_demands(graph)
+
+    def _under_demands(self, graph: ir.Graph) -> None:
         self._initializers(graph)
         for node in graph:
             for pair in () if node.domain else demanded_by(node):

@@ -69,6 +69,12 @@ def windowed(node: ir.Node) -> Dims:
     return None, None, *(ceil_divide(axis.size, axis.stride) for axis in axes)
 
 
+def margins(conv: ir.Node) -> Iterator[Dim]:
+    """What cannot be negative, since a Conv fails unless its window fits. A pool does not."""
+    for axis in () if _is_same(conv) else window_axes(conv):
+        yield from (axis.room, floor_divide(axis.room, axis.stride))
+
+
 def transposed(node: ir.Node) -> Dims:
     axes = list(window_axes(node))
     if not axes or attribute(node, "output_shape"):
