@@ -5,6 +5,7 @@ import pytest
 
 from ampc.graph.query import values
 from ampc.graph.shapes.dims import dims_of
+from ampc.graph.shapes.size import parse as size
 from ampc.graph.shapes.symbolic import contents
 from tests.autodiff.checking import normalized
 from tests.helpers import parse
@@ -25,7 +26,8 @@ def stack(windows, layer):
             f"room{i} = Sub(n{i}, width{i}) moves{i} = Div(room{i}, stride{i}) "
             f"n{i + 1} = Add(moves{i}, one)"
         )
-        layers.append(layer.format(x=f"x{i}", y=f"x{i + 1}", w=f"w{i}", width=width, stride=stride))
+        names = {"x": f"x{i}", "y": f"x{i + 1}", "w": f"w{i}", "n": f"n{i + 1}"}
+        layers.append(layer.format(stride=stride, **names))
     last = len(windows)
     return parse(
         f"g (float[1,1,L] x0) => (float[1,1,?] x{last}, int64[1] n{last}) <{', '.join(stored)}>"
@@ -58,3 +60,12 @@ def test_a_computed_length_is_that_of_the_convolutions(windows, shortest):
 )
 def test_div_rounds_toward_zero_where_a_shorter_input_runs(layer):
     assert_true_at(stack([(10, 4)], layer), range(4, 16))
+
+
+def test_a_computed_length_may_shape_the_input_of_the_next_convolution():
+    layer = (
+        "c{y} = Conv<strides=[{stride}]>({x}, {w}) shape{y} = Concat<axis=0>(one, one, {n}) "
+        "{y} = Reshape(c{y}, shape{y})"
+    )
+    found = assert_true_at(stack([(10, 5), (4, 4), (3, 2)], layer), range(65, 130, 7))
+    assert contents(found["n3"]) == dims_of(found["cx3"])[2:] == (size("(L - 25) // 40"),)

@@ -35,6 +35,7 @@ CLAIMED_RANK = "ampc.claimed_rank"
 """In the ``meta`` of a value whose rank is declared, but could not be proved."""
 
 _DEEPEST_GUESS = 4  # each guessed Loop may infer its body again, so nesting multiplies the work
+_MOST_ROUNDS = 12  # of the whole graph; what is still open then is only less exact
 
 
 def infer_model(model: ir.Model) -> None:
@@ -81,10 +82,14 @@ class Inference:
         """Only here is every node sure to run, so that what it demands holds everywhere."""
         self._under_demands(graph)
         # An exporter computes a Conv's length ahead of the Conv, which alone proves it positive.
-        convs = (node for node in graph if op_name(node) == "Conv")
-        known = {dim for node in convs for dim in margins(node) if type(dim) is Size}
-        if known and any(smaller_operand(u, known) is not None for u in _unknowns(graph)):
-            self._shapes, self._equal = {}, Equalities(known)
+        # That length may shape the next Conv's input, so each round can settle more.
+        convs = [node for node in graph if op_name(node) == "Conv"]
+        for _ in range(_MOST_ROUNDS):
+            found = {dim for node in convs for dim in margins(node) if type(dim) is Size}
+            new = found - self._equal.margins
+            if not new or all(smaller_operand(u, new) is None for u in _unknowns(graph)):
+                break
+            self._shapes, self._equal = {}, Equalities(self._equal.margins | new)
             self._under_demands(graph)
 
     def _under_demands(self, graph: ir.Graph) -> None:
