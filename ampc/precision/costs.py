@@ -32,6 +32,7 @@ _SAVED = 2  # bytes per element that 16 bits save
 _CAST = 6  # a cast reads one width and writes the other
 _PRODUCTS_PER_BYTE = 50  # that tensor cores do on fp32 while a byte moves; twice that on 16 bits
 _STORED = 8  # a weight left in fp32 costs file size and GPU memory, not only traffic
+_FREE = ops.VIEWS | ops.SHAPE_READERS | {"Constant"}
 
 
 def cost_terms(site_graph: SiteGraph, level: str, site_ends: Sequence[End]) -> Iterator[Term]:
@@ -134,7 +135,7 @@ def node_traffic(node: ir.Node, sizes: Sizes, *, in_fp32: bool = False) -> float
         return 0 if dtype not in FLOATS else 2 if dtype in LOW and not in_fp32 else 4
 
     op = op_name(node)
-    if op in ops.VIEWS | ops.SHAPE_READERS or op == "Constant" or subgraphs(node):
+    if op in _FREE or subgraphs(node):
         return 0
     written, read = (
         sum(width(value) * sizes.elements(value) for value in values)

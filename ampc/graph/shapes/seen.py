@@ -26,6 +26,7 @@ class Sizes:
     stand_in: int = 32
     """For a size that no run has shown."""
     _formulas: dict[Dim, int] = field(default_factory=dict, repr=False, compare=False)
+    _counts: dict[object, int] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def from_shapes(
@@ -50,7 +51,13 @@ class Sizes:
         return tuple([dim if isinstance(dim, int) else self._estimate(dim) for dim in dims])
 
     def elements(self, value: ir.Value | None) -> int:
-        return math.prod(self.dims(value))
+        if value is None or (shape := value.shape) is None or value.name in self.shapes:
+            return math.prod(self.dims(value))
+        # Few shapes differ. A declared name compares equal to a proved size, but is not one.
+        key = (dims := shape.dims, *map(type, dims))
+        if (count := self._counts.get(key)) is None:
+            count = self._counts[key] = math.prod(self.dims(value))
+        return count
 
     def _estimate(self, dim: Dim) -> int:
         if dim not in self._formulas:
