@@ -23,8 +23,6 @@ PRECISIONS = {
 
 def measure(bench: Bench) -> Result:
     result = Result()
-    if NAME not in bench.names:
-        return result
     folder = bench.folder("lora")
     bench.run(bench.peer("peft_steps", "prepare", folder))
     peft = bench.run(bench.peer("peft_steps", "train", folder))
