@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -148,7 +148,7 @@ class Equalities:
                 return
 
 
-def smaller_operand(unknown: Unknown, margins: set[Dim]) -> Dim:
+def smaller_operand(unknown: Unknown, margins: Collection[Dim]) -> Dim:
     """The value of a ``Min``, if one of the margins decides it."""
     if unknown.function == "Min":
         for small, large in itertools.permutations(unknown.operands):
