@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ampc.graph.builder import Builder
 from ampc.graph.edit import prune, remove_node, set_attribute, set_inputs
-from ampc.graph.opset import opset_of
+from ampc.graph.opset import REDUCTIONS, opset_of
 from ampc.graph.query import attribute, describe, name_of, nodes, op_name, operand, operands, values
 from ampc.graph.schemas import onnx_schema
 from ampc.graph.shapes.dims import dims_of
@@ -170,7 +170,6 @@ def _without(name: str, *settings: object) -> Downgrade:
     return check
 
 
-_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 _DOWNGRADES: dict[str, list[tuple[int, Downgrade]]] = {
     "DFT": [(20, _dft_axis)],
     "GridSample": [(20, _grid_sample_mode)],
@@ -181,5 +180,5 @@ _DOWNGRADES: dict[str, list[tuple[int, Downgrade]]] = {
     "Shape": [(15, _sliced_shape)],
     "Split": [(18, _split_sizes)],
     **{op: [(18, _without("reduction", "max", "min"))] for op in ("ScatterElements", "ScatterND")},
-    **{f"Reduce{kind}": [(18, _axes_to_attribute)] for kind in _REDUCTIONS},
+    **{f"Reduce{kind}": [(18, _axes_to_attribute)] for kind in REDUCTIONS},
 }

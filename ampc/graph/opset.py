@@ -236,7 +236,8 @@ def _has_used_extras(node: ir.Node) -> bool:
 
 
 _RESIZE: list[tuple[int, Upgrade]] = [(11, _resize_coordinates), (13, _resize_omissions)]
-_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+"""Those whose axes became an input at opset 18. ReduceSum's did at 13."""
 _UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {
     "BatchNormalization": [(9, lambda _, n: _take(n, "spatial")), (14, _batch_norm_mode)],
     "Clip": [(11, _to_inputs("min", "max", dtype=None))],
@@ -257,7 +258,7 @@ _UPGRADES: dict[str, list[tuple[int, Upgrade]]] = {
     "Upsample": [(9, _to_inputs("scales", dtype=FLOAT)), (10, _rename), *_RESIZE],
     **{op: [(13, _softmax_axis)] for op in _SOFTMAXES},
     **{op: [(13, _to_inputs("axes"))] for op in ("Squeeze", "Unsqueeze")},
-    **{f"Reduce{kind}": [(18, _to_inputs("axes"))] for kind in _REDUCTIONS},
+    **{f"Reduce{kind}": [(18, _to_inputs("axes"))] for kind in REDUCTIONS},
 }
 _DEAD_ENDS: dict[str, tuple[int, Callable[[ir.Node], bool]]] = {
     "BatchNormalization": (14, _batch_norm_is_stuck),
