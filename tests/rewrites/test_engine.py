@@ -11,7 +11,8 @@ from ampc.rewrite import rule
 from ampc.rewrite.journal import Journal
 from tests.conversion.judging import convert, decisions, normal, with_weights
 from tests.helpers import parse
-from tests.rewrites.examples import CENTER, RMS, SPREAD, apply_stage, assert_same, model_of
+from tests.rewrites.applying import apply_stage, assert_same, model_of
+from tests.rewrites.examples import CENTER, RMS, SPREAD
 
 SOFTSIGN = "a = Abs(x) b = Add(one, a) y = Div(x, b)"
 

@@ -13,7 +13,8 @@ from ampc.rewrite.driver import Driver
 from ampc.rewrite.journal import Journal
 from tests.autodiff import cases
 from tests.autodiff.checking import normalized, run
-from tests.rewrites.examples import EXAMPLES, apply_stage, assert_same, model_of, rewritten_by
+from tests.rewrites.applying import apply_stage, assert_same, model_of, rewritten_by
+from tests.rewrites.examples import EXAMPLES
 
 FOR_GRADIENTS = [found.name for found in rule.of_stage(rule.GRADIENT)]
 
