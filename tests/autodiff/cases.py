@@ -442,7 +442,7 @@ SCORES = "t = Transpose<perm=[0,2,1]>(k) s = MatMul(x, t) p = Softmax(s)"
 HEADS = {"x": (2, 3, 2), "k": (2, 5, 2), "v": (2, 5, 2), "dynamic_axes": (1,)}
 KEPT = A([True, False, True, True, False])
 PICKED = "l = LogSoftmax<axis=%d>(x) y = GatherElements<axis=%d>(l, t)"
-LABELS = {"x": (2, 3, 4), "t": A([[[0], [3], [-1]], [[1], [1], [2]]]), "dynamic_axes": ()}
+LOGITS = {"x": (2, 3, 4), "t": A([[[0], [3], [-1]], [[1], [1], [2]]]), "dynamic_axes": ()}
 IMAGES = {"x": (3, 2, 8, 8), "dynamic_axes": (0,)}
 
 # fmt: off
@@ -461,14 +461,14 @@ SHORT_CUTS = [
     case("s = Sigmoid(x) y = Mul(s, x) y1 = Sin(s)", x=(2, 3)),
     case("a = Mul(c, x) s = Sigmoid(a) y = Mul(x, s)", x=(2, 3), c=[-1.7]),
     case("a = Mul(c, x) s = Sigmoid(a) y = Mul(x, s)", x=(2, 3), c=(1,)),
-    case(PICKED % (2, 2), **LABELS),
+    case(PICKED % (2, 2), **LOGITS),
     case(PICKED % (1, 1), x=(2, 3, 2), t=A([[[0, 2]], [[1, 1]]]), dynamic_axes=(1,)),
     case(PICKED % (2, 2), x=(2, 3, 4), t=A([[[0], [3]]])),
-    case(f"{PICKED % (2, 2)} y1 = Exp(l)", **LABELS),
+    case(f"{PICKED % (2, 2)} y1 = Exp(l)", **LOGITS),
     case("l = LogSoftmax(x) y1 = ReduceSum<keepdims=0>(l, a) y2 = Sin(y1) u = Abs(t)"
-         " y = GatherElements<axis=2>(l, u)", a=[-1], **LABELS),
+         " y = GatherElements<axis=2>(l, u)", a=[-1], **LOGITS),
     case(f"{PICKED % (2, 2)} m = Mul(l, c) y1 = ReduceMean(m, a)",
-         a=[2], c=[1.0, 0.0, -2.0, 0.5], **LABELS),
+         a=[2], c=[1.0, 0.0, -2.0, 0.5], **LOGITS),
     case("y = Gather(w, xi)", w=(3, 4), xi=A([[0, -1, 0], [2, 1, 0]])),
     *(case(f"s = Constant<value=int64 {{{start}}}>() d = Constant<value=int64 {{1}}>() n = Size(x)"
            " r = Range(s, n, d) u = Unsqueeze(r, a) y = Gather(x, u)", x=(5,), a=[0])
